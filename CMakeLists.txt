@@ -1,14 +1,17 @@
 cmake_minimum_required(VERSION 3.18)
 project(tegula VERSION 0.1.0 LANGUAGES C DESCRIPTION "A dataflow scheduling runtime for multi-tile accelerators")
 
-if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
-  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
-endif()
-
+# As part of another project, Tegula leaves the settings of the whole build to that one.
 set(tegula_top_level OFF)
 if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
   set(tegula_top_level ON)
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+  endif()
 endif()
+
+option(TEGULA_INSTALL "Give the rules for cmake --install" ${tegula_top_level})
 option(TEGULA_TESTS "Build the tests, when cmocka is present" ${tegula_top_level})
 option(TEGULA_BENCH "Build the benchmarks" ${tegula_top_level})
 option(TEGULA_EXAMPLES "Build the examples" ${tegula_top_level})
@@ -30,7 +33,7 @@ set_target_properties(tegula_cli PROPERTIES OUTPUT_NAME tegula)
 target_link_libraries(tegula_cli PRIVATE tegula_static tegula_options PkgConfig::JANSSON)
 if(SKBUILD)
   include(cmake/Wheel.cmake)
-else()
+elseif(TEGULA_INSTALL)
   include(cmake/Install.cmake)
 endif()
 

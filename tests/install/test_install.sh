@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # What is installed works outside the checkout: the headers, the library, both ways of finding it, the manual, the
 # completion and the Debian package.
-# shellcheck source=tests/cli/common.sh
-source "$(dirname "$0")/../cli/common.sh"
+# shellcheck source=tests/mpi/common.sh
+source "$TEGULA_SOURCE/tests/mpi/common.sh"
 grep -q '^TEGULA_SANITIZE:STRING=.' "$TEGULA_BUILD/CMakeCache.txt" && exit 77
 
 touch err
@@ -36,7 +36,9 @@ c++ -std=c++11 -Wall -Wextra -Werror all.cpp "${flags[@]}" -o all
 
 mkdir project
 cp "$prefix"/share/doc/tegula/examples/*.c project
-rm -f project/mpi_*.c
+has_mpi=
+[[ -e $TEGULA_BUILD/libtegula_mpi.so ]] && command -v mpicc >/dev/null && command -v mpirun >/dev/null && has_mpi=yes
+[[ $has_mpi ]] || rm project/mpi_*.c
 cat >project/CMakeLists.txt <<'EOF'
 cmake_minimum_required(VERSION 3.18)
 project(examples C)
@@ -46,35 +48,39 @@ foreach(source IN LISTS sources)
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_link_libraries(${name} tegula::tegula m)
+  if(name MATCHES "^mpi_")
+    find_package(MPI REQUIRED)
+    target_link_libraries(${name} MPI::MPI_C)
+  endif()
 endforeach()
 EOF
-for source in project/*.c; do cc "$source" "${flags[@]}" -lm -o "${source%.c}"; done
+for source in project/*.c; do
+    compiler=cc
+    [[ $source != */mpi_* ]] || compiler=mpicc
+    "$compiler" "$source" "${flags[@]}" -lm -o "${source%.c}"
+done
 project/cg >out
 cmake -S project -B found -DCMAKE_PREFIX_PATH="$prefix" >out
 cmake --build found >out
-found/cg >out
+LD_LIBRARY_PATH='' found/cg >out
+if [[ $has_mpi ]]; then
+    LD_LIBRARY_PATH='' start -n 4 found/mpi_rates
+    ends 0
+fi
 read -ra flags < <(pkg-config --static --cflags --libs tegula)
 cc project/cg.c "${flags[@]/-ltegula/-l:libtegula.a}" -o static
 LD_LIBRARY_PATH='' ./static >out
 
 holds "$prefix/share/man/man1/tegula.1" '\-\-micro\-batch'
-# shellcheck source=packaging/completion.bash
-source "$prefix/share/bash-completion/completions/tegula"
-completes() {
-    COMP_WORDS=("$prefix/bin/tegula" "${@:2}") COMP_CWORD=$(($# - 1))
-    _tegula "${COMP_WORDS[0]}" "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"
-    [[ ${COMPREPLY[*]} == "$1" ]] || fail "'${*:2}' completes to '${COMPREPLY[*]}', not '$1'"
-}
-completes train tr
-completes --micro-batch train mlp --micro
-completes 'adam adamw' train mlp --optimizer a
+cmp "$prefix/share/bash-completion/completions/tegula" "$TEGULA_SOURCE/packaging/completion.bash"
 
 if command -v dpkg-shlibdeps >/dev/null && command -v file >/dev/null; then
     cpack --config "$TEGULA_BUILD/CPackConfig.cmake" -B package >out
     dpkg-deb --field package/tegula_*.deb Depends >out
-    holds out libhwloc
+    for package in libc6 libhwloc libjansson libzip zlib libprotobuf-c libcsv ${has_mpi:+mpi}; do holds out "$package"; done
     dpkg-deb --extract package/tegula_*.deb root
     tegula=root/usr/bin/tegula
     exits 0 train mlp --data synthetic --steps 20 --json
     true_that "$(field loss) < 2"
+    [[ ! $has_mpi ]] || LD_LIBRARY_PATH='' on 2 0 train tiny --data synthetic --replicas 2
 fi
