@@ -188,12 +188,21 @@ static tg_status run(const cli_call *call) {
     return status;
 }
 
+static const cli_term keys[] = {
+    {"speedup", "how many times as fast AFTER is, by rows a second"},
+    {"step_ms, rows_per_second, idle_share", "each before and after"},
+    {"parts_ms, layers_ms", "the same for the parts of a step, and for the layers"},
+    {0},
+};
+
 const cli_command cli_compare_command = {
     .name = "compare",
     .operand = "BEFORE AFTER",
     .has_two_operands = true,
     .summary = "Show what changed between two profiles.",
-    .details = "Each is a folder that --profile wrote, or its profile.json. The parts of a step are the mean "
-               "device's.",
+    .details =
+        "Each is a folder that --profile wrote, or its profile.json. The parts of a step are the mean\n"
+        "device's.",
+    .keys = keys,
     .run = run,
 };

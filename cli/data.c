@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #define SYNTHETIC "synthetic"
 
@@ -63,20 +64,30 @@ bool cli_data_is_synthetic(const cli_list *sources) {
     return sources->count == 1 && strcmp(sources->items[0], SYNTHETIC) == 0;
 }
 
-/* A path that exists is taken as it is, so that it may hold '='. */
+/* What follows NAME=. A path that exists is taken as it is, so that it may hold '='. */
+static const char *path_of(const char *source) {
+    const char *mark = strchr(source, '=');
+    return mark && mark[1] && access(source, F_OK) != 0 ? mark + 1 : source;
+}
+
+tg_status cli_check_data_is_kept(cli_path written, const char *flag, const cli_list *sources) {
+    for (int32_t i = 0; i < sources->count && !cli_data_is_synthetic(sources); i++)
+        CLI_TRY(cli_check_apart(written, (cli_path){flag, path_of(sources->items[i])}));
+    return TG_OK;
+}
+
 static tg_status add_source(tg_dataset *data, const char *source, tg_folder_half half,
                             const tg_table_options *table) {
     if (strcmp(source, SYNTHETIC) == 0)
         return cli_fail(TG_INVALID, "synthetic data cannot be mixed with other data; give it alone");
     struct stat about;
-    bool exists = stat(source, &about) == 0;
-    if (exists && S_ISDIR(about.st_mode)) return tg_dataset_add_folder(data, source, half);
-    const char *mark = strchr(source, '=');
-    if (exists || !mark || !mark[1]) return tg_dataset_add_file_or_table(data, NULL, source, table);
+    if (stat(source, &about) == 0 && S_ISDIR(about.st_mode)) return tg_dataset_add_folder(data, source, half);
+    const char *path = path_of(source);
+    if (path == source) return tg_dataset_add_file_or_table(data, NULL, source, table);
 
-    char *name = strndup(source, (size_t)(mark - source));
+    char *name = strndup(source, (size_t)(path - 1 - source));
     if (!name) return cli_fail_no_memory();
-    tg_status status = tg_dataset_add_file_or_table(data, name, mark + 1, table);
+    tg_status status = tg_dataset_add_file_or_table(data, name, path, table);
     free(name);
     return status;
 }

@@ -9,12 +9,22 @@
 #include <string.h>
 #include <strings.h>
 
-enum { LONGEST_WORD = 63, HELP_COLUMN = 30, HELP_WIDTH = 100 };
+enum { LONGEST_WORD = 63 };
 
-static const cli_flag common_flags[] = {
+const cli_flag cli_common_flags[] = {
     {"--json", NULL, CLI_SWITCH, offsetof(cli_call, json), .help = "print the results as one JSON object"},
     {"--help", NULL, CLI_SWITCH, offsetof(cli_call, help), .help = "print this and stop"},
     {0},
+};
+
+/* What another command or tool calls a flag. By its spelling, --micro-batches would be taken for
+ * --micro-batch. */
+static const struct {
+    const char *typed, *meant;
+} other_names[] = {
+    {"--micro-batches", "--accumulate"}, {"--accumulate", "--micro-batches"},
+    {"--batch-size", "--micro-batch"},   {"--learning-rate", "--lr"},
+    {"--threads", "--workers"},          {NULL, NULL},
 };
 
 static int smaller(int a, int b) {
@@ -132,7 +142,10 @@ static tg_status store(const cli_flag *flag, void *field, const char *text) {
         if (!read_bytes(text, field)) return refuse_value(flag, "a size such as 4096, 256K or 2G", text);
         return check_range(flag, (double)*(int64_t *)field, text);
     case CLI_REAL:
+    case CLI_POSITIVE:
         if (!cli_read_real(text, field)) return refuse_value(flag, "a number such as 0.5 or 1e-3", text);
+        if (flag->kind == CLI_POSITIVE && *(double *)field <= 0)
+            return cli_fail(TG_INVALID, "%s must be more than 0, not %s", flag->name, text);
         return check_range(flag, *(double *)field, text);
     case CLI_CHOICE:
         *(int *)field = cli_find_choice(flag->value, text);
@@ -149,6 +162,10 @@ static const cli_flag *find_in_table(const cli_flag *flags, cli_guess *guess) {
     for (; flags->name; flags++) {
         if (strcmp(flags->name, guess->typed) == 0) return flags;
         cli_guess_offer(guess, flags->name);
+        for (int i = 0; other_names[i].typed; i++)
+            if (strcmp(other_names[i].typed, guess->typed) == 0 &&
+                strcmp(other_names[i].meant, flags->name) == 0)
+                *guess = (cli_guess){guess->typed, flags->name, 0};
     }
     return NULL;
 }
@@ -157,7 +174,7 @@ static tg_status find_flag(const cli_command *command, cli_call *call, const cha
                            const cli_flag **out_flag, void **out_field) {
     cli_guess guess = {.typed = strcmp(name, "-h") == 0 ? "--help" : name};
     char *owner = (char *)call;
-    const cli_flag *flag = find_in_table(common_flags, &guess);
+    const cli_flag *flag = find_in_table(cli_common_flags, &guess);
     for (const cli_group *group = command->groups; !flag && group && group->flags; group++) {
         flag = find_in_table(group->flags, &guess);
         owner = (char *)call->settings + group->offset;
@@ -244,56 +261,36 @@ bool cli_given(const cli_call *call, const char *name) {
     return false;
 }
 
-static void print_value(FILE *file, const cli_flag *flag, const void *field) {
+static void print_value(FILE *file, const cli_flag *flag, const void *field, int32_t index) {
     if (flag->kind == CLI_INTEGER || flag->kind == CLI_BYTES)
         fprintf(file, "%" PRId64, *(const int64_t *)field);
-    if (flag->kind == CLI_REAL) fprintf(file, "%.15g", *(const double *)field);
-    if (flag->kind == CLI_TEXT || flag->kind == CLI_LIST) cli_print_word(file, *(const char *const *)field);
+    if (flag->kind == CLI_REAL || flag->kind == CLI_POSITIVE) fprintf(file, "%.15g", *(const double *)field);
+    if (flag->kind == CLI_TEXT) cli_print_word(file, *(const char *const *)field);
+    if (flag->kind == CLI_LIST) cli_print_word(file, ((const cli_list *)field)->items[index]);
     if (flag->kind != CLI_CHOICE) return;
     const char *word = flag->value;
     for (int place = 0; place < *(const int *)field; place++) word += strcspn(word, "|") + 1;
     fprintf(file, "%.*s", (int)strcspn(word, "|"), word);
 }
 
+static int32_t value_count(const cli_call *call, const cli_flag *flag, const void *field) {
+    return flag->kind == CLI_LIST ? ((const cli_list *)field)->count : cli_given(call, flag->name);
+}
+
 void cli_print_given(FILE *file, const cli_call *call, const cli_group *group) {
     for (const cli_flag *flag = group->flags; flag->name; flag++) {
         const void *field = (const char *)call->settings + group->offset + flag->offset;
-        const cli_list *list = flag->kind == CLI_LIST ? field : NULL;
-        for (int32_t i = 0; i < (list ? list->count : cli_given(call, flag->name)); i++) {
+        for (int32_t i = 0; i < value_count(call, flag, field); i++) {
             fprintf(file, " %s%s", flag->name, flag->kind == CLI_SWITCH ? "" : " ");
-            print_value(file, flag, list ? &list->items[i] : field);
+            print_value(file, flag, field, i);
         }
     }
 }
 
-static void print_flag(const cli_flag *flag, FILE *file) {
-    int column =
-        fprintf(file, "  %s%s%s", flag->name, flag->value ? " " : "", flag->value ? flag->value : "");
-    bool starts_line = true;
-    for (const char *word = flag->help; *word; word += strspn(word, " ")) {
-        int length = (int)strcspn(word, " ");
-        if (starts_line ? column >= HELP_COLUMN : column + length >= HELP_WIDTH) {
-            fputc('\n', file);
-            column = 0;
-        }
-        column +=
-            fprintf(file, "%*s %.*s", column < HELP_COLUMN ? HELP_COLUMN - column : 0, "", length, word);
-        starts_line = false;
-        word += length;
+void cli_print_values(FILE *file, const cli_call *call, const cli_group *group, const cli_flag *flag) {
+    const void *field = (const char *)call->settings + group->offset + flag->offset;
+    for (int32_t i = 0; i < value_count(call, flag, field); i++) {
+        if (i > 0) fputc(' ', file);
+        print_value(file, flag, field, i);
     }
-    fputc('\n', file);
-}
-
-static void print_group(const char *title, const cli_flag *flags, FILE *file) {
-    if (title) fprintf(file, "\n%s:\n", title);
-    for (; flags->name; flags++) print_flag(flags, file);
-}
-
-void cli_print_help(const cli_command *command, FILE *file) {
-    fprintf(file, "usage: tegula %s%s%s [flags]\n\n%s\n", command->name, command->operand ? " " : "",
-            command->operand ? command->operand : "", command->summary);
-    if (command->details) fprintf(file, "\n%s\n", command->details);
-    for (const cli_group *group = command->groups; group && group->flags; group++)
-        print_group(group->title, group->flags, file);
-    print_group("General", common_flags, file);
 }

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <string.h>
 
+#include "cli/help.h"
 #include "cli/ranks.h"
 
 /* One line per command, in the order of the help. Each is defined in the file of its name. */

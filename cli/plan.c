@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "cli/data.h"
+#include "cli/help.h"
 #include "cli/profile.h"
 
 extern const cli_command cli_train_command;
@@ -25,7 +26,7 @@ static const cli_flag flags[] = {
     {"--iterations", "D", CLI_INTEGER, offsetof(settings, iterations),
      "steps per return to the host (default 1)", 1, 0},
     {"--nodes", "N", CLI_INTEGER, offsetof(settings, nodes),
-     "for a job of one rank on each of N machines like this one (default 1)", 1, INT32_MAX},
+     "for a job of one rank on each of N machines like this one (default 1)", 1, CLI_MOST_DEVICES},
     {"--recalibrate", NULL, CLI_SWITCH, offsetof(settings, recalibrate),
      .help = "forget the cached timings of this machine's kernels"},
     {"--live-memory", NULL, CLI_SWITCH, offsetof(settings, live_memory),
@@ -35,6 +36,27 @@ static const cli_flag flags[] = {
     {"--stage-costs", "FILE", CLI_TEXT, offsetof(settings, stage_costs), .help = "the same for each stage"},
     {"--data", "[NAME=]FILE", CLI_LIST, offsetof(settings, data),
      .help = "needed only for the sizes that an ONNX file leaves open; repeatable"},
+    {0},
+};
+
+static const cli_term keys[] = {
+    {"version", "of these keys: 1"},
+    {"fits", "true or false"},
+    {"tile_bytes_max, tile_bytes_limit", "the fullest tile's need, and what a tile has"},
+    {"fullest_device, code_bytes", "where that tile is, and its reserve for code"},
+    {"process_bytes, process_bytes_limit", "the fullest rank's need, and what this machine allows"},
+    {"exchange_bytes, link_bytes, host_bytes",
+     "moved in a step: between tiles, between devices, and to and from the host"},
+    {"flops", "in a step"},
+    {"predicted_step_ms, time_ms", "a step, and its parts"},
+    {"target, tile_count, device_count", "the machine"},
+    {"micro_batch, accumulate, replicas", "the batch"},
+    {"stages", "each one's device, layers, stashes and cost"},
+    {"devices, layers", "each one's memory and time"},
+    {"remedies", "flags with which a model that does not fit would"},
+    {"scaling", "the modelled step with more replicas"},
+    {"workers, calibrated_share", "on host: the threads, and the share of the compute time that was timed"},
+    {"tiles, moments", "with --live-memory"},
     {0},
 };
 
@@ -101,10 +123,10 @@ const cli_command cli_plan_command = {
     .name = "plan",
     .operand = "MODEL",
     .summary = "Say whether a model fits, how fast it will be, and what to change.",
-    .details = CLI_MODEL_HELP
-    "\nIt needs no data and runs no model. The other flags of 'tegula train' are taken "
-    "too, and change\nnothing. When the model does not fit, the plan is still printed, and "
-    "the exit status is 2.",
+    .details =
+        "It needs no data and runs no model. The other flags of 'tegula train' are taken too, and change\n"
+        "nothing. When the model does not fit, the plan is still printed, and the exit status is 2.\n\n"
+        "  tegula plan gpt --target ipu-mk2 --devices 2 --accumulate 4",
     .groups = (const cli_group[]){{"Plan", flags, 0},
                                   {NULL, cli_profile_flags, offsetof(settings, profile)},
                                   {NULL, cli_table_flags, offsetof(settings, table)},
@@ -117,6 +139,8 @@ const cli_command cli_plan_command = {
                                   {NULL, cli_worker_flags, offsetof(settings, setup)},
                                   {0}},
     .passes_over = &cli_train_command,
+    .glossaries = (const cli_glossary *const[]){&cli_models, &cli_losses, &cli_schedules, NULL},
+    .keys = keys,
     .settings_bytes = sizeof(settings),
     .set_defaults = set_defaults,
     .run = run,

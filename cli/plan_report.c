@@ -52,7 +52,7 @@ static void print_time(const tg_plan_summary *summary) {
     printf("\nA step takes %.4g ms (modelled", 1e3 * summary->step_seconds);
     if (summary->is_host) printf(", on %d core%s", summary->worker_count, plural(summary->worker_count, "s"));
     printf("): %.4g GFLOP/s", 1e-9 * summary->flops / summary->step_seconds);
-    if (rows > 0) printf(", %.0f samples/s", rows / summary->step_seconds);
+    if (rows > 0) printf(", %.0f rows/s", rows / summary->step_seconds);
     putchar('\n');
     for (size_t i = 0; i < sizeof parts / sizeof *parts; i++)
         printf("  %-9s %10.4g ms %4.0f%%\n", names[i], 1e3 * parts[i],

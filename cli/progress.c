@@ -50,7 +50,7 @@ static void report(const cli_progress *progress, int64_t step, double now) {
     double left = round(step_seconds * (double)(progress->total_steps - step));
     char figures[LINE_BYTES];
     snprintf(figures, sizeof figures,
-             "step %" PRId64 "/%" PRId64 "  loss %.4g  %.0f samples/s  %.0f:%02.0f:%02.0f left", step,
+             "step %" PRId64 "/%" PRId64 "  loss %.4g  %.0f rows/s  %.0f:%02.0f:%02.0f left", step,
              progress->total_steps, progress->loss_sum / steps,
              steps * (double)progress->rows_per_step / (now - progress->reported), floor(left / 3600),
              floor(fmod(left, 3600) / 60), fmod(left, 60));

@@ -1,6 +1,5 @@
 #include "cli/ranks.h"
 
-#include <inttypes.h>
 #include <math.h>
 #include <signal.h>
 #include <string.h>
@@ -60,45 +59,22 @@ static tg_status read_timeout(const cli_command *command, const cli_call *call) 
     return TG_OK;
 }
 
-static void describe_value(const cli_flag *flag, const void *field, char *text) {
-    const cli_list *list = field;
-    const char *word = flag->value;
-    switch (flag->kind) {
-    case CLI_SWITCH:
-        snprintf(text, VALUE_BYTES, "it");
-        break;
-    case CLI_INTEGER:
-    case CLI_BYTES:
-        snprintf(text, VALUE_BYTES, "%" PRId64, *(const int64_t *)field);
-        break;
-    case CLI_REAL:
-        snprintf(text, VALUE_BYTES, "%.15g", *(const double *)field);
-        break;
-    case CLI_CHOICE:
-        for (int i = 0; i < *(const int *)field; i++) word = strchr(word, '|') + 1;
-        snprintf(text, VALUE_BYTES, "%.*s", (int)strcspn(word, "|"), word);
-        break;
-    case CLI_TEXT:
-        snprintf(text, VALUE_BYTES, "%s", *(const char *const *)field);
-        break;
-    case CLI_LIST:
-        text[0] = '\0';
-        for (int32_t i = 0; i < list->count; i++)
-            snprintf(text + strlen(text), VALUE_BYTES - strlen(text), "%s%s", i ? " " : "", list->items[i]);
-        break;
-    }
+static tg_status compare_flag(const cli_call *call, const cli_group *group, const cli_flag *flag) {
+    if (!cli_given(call, flag->name)) return tg_ranks_compare(ranks, flag->name, "no such flag");
+    if (flag->kind == CLI_SWITCH) return tg_ranks_compare(ranks, flag->name, "it");
+    char text[VALUE_BYTES] = "";
+    FILE *file = fmemopen(text, sizeof text - 1, "w");
+    if (!file) return cli_fail_no_memory();
+    cli_print_values(file, call, group, flag);
+    fclose(file);
+    return tg_ranks_compare(ranks, flag->name, text);
 }
 
 static tg_status compare_flags(const cli_command *command, const cli_call *call) {
     CLI_TRY(tg_ranks_compare(ranks, "the command", call->help ? "--help" : command->name));
     for (const cli_group *group = command->groups; group->flags; group++)
-        for (const cli_flag *flag = group->flags; flag->name; flag++) {
-            if (cli_find_choice(own_flags, flag->name) >= 0) continue;
-            char text[VALUE_BYTES] = "no such flag";
-            if (cli_given(call, flag->name))
-                describe_value(flag, (const char *)call->settings + group->offset + flag->offset, text);
-            CLI_TRY(tg_ranks_compare(ranks, flag->name, text));
-        }
+        for (const cli_flag *flag = group->flags; flag->name; flag++)
+            if (cli_find_choice(own_flags, flag->name) < 0) CLI_TRY(compare_flag(call, group, flag));
     return TG_OK;
 }
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "cli/data.h"
+#include "cli/help.h"
 #include "cli/profile.h"
 #include "cli/stopwatch.h"
 #include "tegula/executor.h"
@@ -16,9 +17,16 @@ typedef struct settings {
 } settings;
 
 static const cli_flag flags[] = {
-    {"--data", "[NAME=]FILE", CLI_LIST, offsetof(settings, data), .help = CLI_DATA_HELP},
+    {"--data", "[NAME=]FILE|DIR|synthetic", CLI_LIST, offsetof(settings, data), .help = CLI_DATA_HELP},
     {"--output", "FILE", CLI_TEXT, offsetof(settings, output),
      .help = "a .safetensors or .npz file, to hold every output of the model under its name"},
+    {0},
+};
+
+static const cli_term keys[] = {
+    {"outputs", "each one's name, type and shape"},
+    {"classes", "their names in order, for a model that was trained on a table"},
+    {"compile_ms, run_ms", "the time to compile, and to run all the rows"},
     {0},
 };
 
@@ -86,6 +94,8 @@ static tg_status read_data(const settings *asked, inference *run) {
 
 static tg_status run_inference(const cli_call *call, inference *run) {
     const settings *asked = call->settings;
+    CLI_TRY(cli_check_data_is_kept((cli_path){"--output", asked->output}, "--data", &asked->data));
+    CLI_TRY(cli_check_apart((cli_path){"--output", asked->output}, (cli_path){"--load", asked->setup.load}));
     if (asked->output && cli_is_first_rank()) CLI_TRY(tg_arrays_check_path(asked->output));
     cli_profile profile = asked->profile;
     CLI_TRY(cli_profile_prepare(call, &profile));
@@ -93,8 +103,7 @@ static tg_status run_inference(const cli_call *call, inference *run) {
     CLI_TRY(read_data(asked, run));
     tg_options *options = &run->model.options;
     bool is_synthetic = cli_data_is_synthetic(&asked->data);
-    if (is_synthetic && options->micro_batch == 0)
-        options->micro_batch = tg_model_default_batch(run->model.model);
+    if (is_synthetic && options->micro_batch == 0) options->micro_batch = cli_default_batch(&run->model);
 
     double start = cli_seconds();
     tg_status status = tg_executor_create(run->model.model, options, run->data, &run->executor);
@@ -132,8 +141,9 @@ const cli_command cli_run_command = {
     .operand = "MODEL",
     .summary = "Run a model on data, and write its outputs.",
     .details =
-        CLI_MODEL_HELP "\nWithout --micro-batch the arrays are taken whole, whatever their shapes. A folder "
-                       "gives its test files.",
+        "Without --micro-batch the arrays are taken whole, whatever their shapes. A folder gives its test\n"
+        "files, and a model with no inputs needs no --data.\n\n"
+        "  tegula run trained.onnx --data test.npz --output predictions.npz",
     .groups = (const cli_group[]){{"Data", flags, 0},
                                   {NULL, cli_table_flags, offsetof(settings, table)},
                                   {"Model", cli_model_flags, offsetof(settings, setup)},
@@ -146,6 +156,8 @@ const cli_command cli_run_command = {
                                   {NULL, cli_window_flags, offsetof(settings, profile)},
                                   {0}},
     .spans_ranks = true,
+    .glossaries = (const cli_glossary *const[]){&cli_models, &cli_schedules, NULL},
+    .keys = keys,
     .settings_bytes = sizeof(settings),
     .run = run_command,
 };

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cli/help.h"
 #include "cli/profile.h"
 
 typedef struct settings {
@@ -28,7 +29,7 @@ static const cli_flag flags[] = {
              "between devices (default 1,1,1,0); or a file of costs for each stage or layer"},
     {"--model", "MODEL", CLI_TEXT, offsetof(settings, model),
      .help = "take the costs, in milliseconds, and what fits from a plan of this model under each schedule"},
-    {"--memory", "N", CLI_REAL, offsetof(settings, memory),
+    {"--memory", "N", CLI_POSITIVE, offsetof(settings, memory),
      .help = "the most micro-batches' activations that a device may hold, for auto and all (default 2P)"},
     {"--kept", "K", CLI_REAL, offsetof(settings, kept),
      "the share of a forward's activations that stays between I and W (default 1)", 0, 1},
@@ -36,7 +37,7 @@ static const cli_flag flags[] = {
      .help =
          "what auto shortens and all ranks by (default span for auto; makespan for all, since training waits "
          "for the optimiser)"},
-    {"--csv", "FILE", CLI_TEXT, offsetof(settings, csv),
+    {"--csv", "FILE.csv", CLI_TEXT, offsetof(settings, csv),
      .help = "write the schedule, or the winner, in PyTorch's form"},
     {"--width", "N", CLI_INTEGER, offsetof(settings, width),
      "columns for the timeline (default the terminal's)", 20, 100000},
@@ -45,9 +46,24 @@ static const cli_flag flags[] = {
 
 static const cli_flag layout_flags[] = {
     {"--micro-batch", "B", CLI_INTEGER, offsetof(cli_setup, micro_batch), "rows in each micro-batch", 1,
-     INT32_MAX},
+     CLI_MOST_ROWS},
     {"--recompute", NULL, CLI_SWITCH, offsetof(cli_setup, recompute),
      .help = "compute activations again for the backward pass"},
+    {0},
+};
+
+static const cli_term keys[] = {
+    {"schedule, devices, micro_batches, chunks", "what was simulated; for all, the winner"},
+    {"makespan", "when the last action ends"},
+    {"span", "the longest time from one device's first start to its last end"},
+    {"bubble_rate, makespan_bubble_rate", "the idle share of the span, and of the makespan"},
+    {"peak_activations, idle", "for each device: in micro-batches, and in time"},
+    {"stage_devices", "each stage's device"},
+    {"ascends", "whether every stage takes its micro-batches in order"},
+    {"split", "each later stage's first layer, when the cuts have names"},
+    {"fits, predicted_step_ms", "with --model"},
+    {"objective, ranking, command",
+     "for all: what it ranked by, every schedule in this form, and the winner's train command"},
     {0},
 };
 
@@ -328,8 +344,6 @@ static tg_status open_model(const cli_call *call, question *q) {
 
 static tg_status run(const cli_call *call) {
     const settings *s = call->settings;
-    if (cli_given(call, "--memory") && s->memory == 0)
-        return cli_fail(TG_INVALID, "--memory must be more than 0; one micro-batch takes 1");
     CLI_TRY(cli_profile_prepare(call, &s->profile));
     question q = {0};
     tg_schedule_options_init(&q.options);
@@ -348,14 +362,15 @@ static tg_status run(const cli_call *call) {
 
 const cli_command cli_schedule_command = {
     .name = "schedule",
-    .operand = "NAME|FILE.csv|all",
+    .operand = "SCHEDULE|all",
     .summary = "Simulate, search for and compare pipeline schedules.",
     .details =
-        "NAME is gpipe, 1f1b, interleaved, looped-bfs, zb-h1, zb-h2, zb-v, dualpipe-v, or auto, which\n"
-        "searches for the given costs and memory. FILE.csv is a schedule in PyTorch's form. `all` ranks the\n"
-        "names and prints the winner's train command. Times are modelled, in the unit of the costs.\n\n"
+        "'all' ranks the named schedules, and prints the winner's train command. Times are modelled, in the\n"
+        "unit of the costs.\n\n"
         "  tegula schedule zb-v --devices 4 --micro-batches 8 --costs 4,4,2,0.5",
     .groups = groups,
+    .glossaries = (const cli_glossary *const[]){&cli_schedules, &cli_models, &cli_losses, NULL},
+    .keys = keys,
     .settings_bytes = sizeof(settings),
     .set_defaults = set_defaults,
     .run = run,

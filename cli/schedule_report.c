@@ -156,7 +156,7 @@ static json_t *describe_ranking(const cli_outcome *outcomes, int32_t count, cons
     for (int32_t i = 0; i < count; i++)
         ranking = appended(ranking, with(describe(&outcomes[i]), "fits", json_boolean(outcomes[i].fits)));
     json_t *object = with(describe(&outcomes[0]), "objective", json_string(objective_name(outcomes)));
-    object = with(object, "train", json_string(command));
+    object = with(object, "command", json_string(command));
     return with(object, "ranking", ranking);
 }
 

@@ -8,11 +8,11 @@
 #define FIELD(name) offsetof(cli_setup, name)
 #define LOSS_KINDS "cross-entropy|nll|bce|mse|l1|huber|output" /* in the order of tg_loss_kind */
 
-/* Far above real use; they keep counts within 32 bits. */
-enum { MOST_DEVICES = 1 << 16, MOST_MICRO_BATCHES = 1 << 20, MOST_ROWS = 1 << 30, MOST_TILES = 1 << 24 };
+enum { USUAL_BATCH = 32 };
 
 const cli_flag cli_model_flags[] = {
-    {"--load", "FILE", CLI_TEXT, FIELD(load), .help = "take the weights from a safetensors file"},
+    {"--load", "FILE", CLI_TEXT, FIELD(load),
+     .help = "take the parameters and running statistics from a .safetensors file or a checkpoint"},
     {"--precision", "f32|bf16|f16", CLI_CHOICE, FIELD(precision), .help = "of the activations (default f32)"},
     {"--seed", "N", CLI_INTEGER, FIELD(seed),
      .help = "of initial weights, shuffling, dropout and synthetic data (default 0)"},
@@ -20,9 +20,9 @@ const cli_flag cli_model_flags[] = {
 };
 
 const cli_flag cli_objective_flags[] = {
-    {"--loss", "KIND", CLI_LIST, FIELD(losses),
-     .help = "cross-entropy, nll, bce, mse, l1 or huber. For several heads, repeat it as "
-             "KIND:OUTPUT=ARRAY[*WEIGHT]; output:NAME is a loss that the model computes"},
+    {"--loss", "LOSS", CLI_LIST, FIELD(losses),
+     .help = "needed for an ONNX model. For several heads, repeat it as LOSS:OUTPUT=ARRAY[*WEIGHT]; "
+             "output:NAME is a loss that the model computes"},
     {"--freeze", "GLOB", CLI_LIST, FIELD(frozen),
      .help = "do not train the parameters of these names; repeatable"},
     {"--train", "GLOB", CLI_LIST, FIELD(trained), .help = "do train these, even if frozen; repeatable"},
@@ -31,7 +31,7 @@ const cli_flag cli_objective_flags[] = {
 
 const cli_flag cli_optimizer_flags[] = {
     {"--optimizer", "sgd|adam|adamw", CLI_CHOICE, FIELD(optimizer.kind),
-     .help = "with PyTorch's formulas and defaults, but SGD at 0.01 (default: the model's own)"},
+     .help = "with PyTorch's formulas and defaults, but SGD at 0.01 (default: a built-in's own, or sgd)"},
     {"--lr", "RATE", CLI_REAL, FIELD(optimizer.learning_rate), .help = "the learning rate"},
     {"--weight-decay", "RATE", CLI_REAL, FIELD(optimizer.weight_decay),
      .help = "added to the gradient; decoupled in AdamW"},
@@ -60,42 +60,46 @@ const cli_flag cli_optimizer_flags[] = {
 };
 
 const cli_flag cli_batch_flags[] = {
-    {"--micro-batch", "B", CLI_INTEGER, FIELD(micro_batch), "rows that a device takes at once", 1, MOST_ROWS},
+    {"--micro-batch", "B", CLI_INTEGER, FIELD(micro_batch),
+     "rows that a device takes at once (default: the model's own batch size, or 32)", 1, CLI_MOST_ROWS},
     {"--accumulate", "A", CLI_INTEGER, FIELD(accumulate),
-     "micro-batches per replica and step, which a pipeline overlaps (default 1)", 1, MOST_MICRO_BATCHES},
+     "micro-batches per replica and step, which a pipeline overlaps (default 1)", 1, CLI_MOST_MICRO_BATCHES},
     {"--replicas", "R", CLI_INTEGER, FIELD(replicas),
-     "copies of the model; a step takes A x R x B rows (default 1)", 1, MOST_DEVICES},
+     "copies of the model; a step takes A x R x B rows (default 1)", 1, CLI_MOST_DEVICES},
     {0},
 };
 
 const cli_flag cli_target_flags[] = {
-    {"--target", "NAME|FILE", CLI_TEXT, FIELD(machine.target),
-     .help = "host (the default), ipu-mk1, ipu-mk2 or a JSON file"},
+    {"--target", "host|ipu-mk1|ipu-mk2|FILE.json", CLI_TEXT, FIELD(machine.target),
+     .help = "the machine to compile for (default host)"},
     {"--tiles", "N", CLI_INTEGER, FIELD(machine.tile_count), "per device, in place of the target's", 1,
-     MOST_TILES},
+     CLI_MOST_TILES},
     {"--tile-memory", "BYTES", CLI_BYTES, FIELD(machine.tile_memory),
      "per tile, such as 256K, in place of the target's", 1, 0},
     {0},
 };
 
 const cli_flag cli_pipeline_flags[] = {
-    {"--devices", "P", CLI_INTEGER, FIELD(devices), "devices per replica (default 1)", 1, MOST_DEVICES},
-    {"--chunks", "V", CLI_INTEGER, FIELD(chunks), "stages on each device", 1, MOST_DEVICES},
-    {"--schedule", "NAME|FILE", CLI_TEXT, FIELD(schedule),
-     .help = "the order of the micro-batches: a name that 'tegula schedule' knows, or a CSV file"},
+    {"--devices", "P", CLI_INTEGER, FIELD(devices), "devices per replica (default 1)", 1, CLI_MOST_DEVICES},
+    {"--chunks", "V", CLI_INTEGER, FIELD(chunks), "stages on each device (default: what the schedule needs)",
+     1, CLI_MOST_DEVICES},
+    {"--schedule", "SCHEDULE", CLI_TEXT, FIELD(schedule),
+     .help = "the order of the micro-batches (default 1f1b, or interleaved with several chunks)"},
     {"--split", "LAYER,...", CLI_TEXT, FIELD(split),
-     .help = "each later stage's first layer (default: automatic)"},
-    {"--costs", "FILE", CLI_TEXT, FIELD(costs),
-     .help = "a JSON file of costs, for the cuts and --schedule auto"},
-    {"--memory", "N", CLI_REAL, FIELD(memory), .help = "the limit on peak activations, for --schedule auto"},
+     .help = "each later stage's first layer, by the names that 'tegula plan' lists (default: automatic)"},
+    {"--costs", "FILE.json", CLI_TEXT, FIELD(costs),
+     .help = "costs for the cuts and for --schedule auto, as --profile writes them"},
+    {"--memory", "N", CLI_POSITIVE, FIELD(memory),
+     .help = "the most micro-batches' activations that a device may hold under --schedule auto (default: "
+             "what fits)"},
     {"--recompute", NULL, CLI_SWITCH, FIELD(recompute),
      .help = "compute activations again for the backward pass, to save memory"},
     {0},
 };
 
 const cli_flag cli_worker_flags[] = {
-    {"--workers", "N", CLI_INTEGER, FIELD(workers), "threads (default: as many as the process may use)", 1,
-     CLI_MOST_WORKERS},
+    {"--workers", "N", CLI_INTEGER, FIELD(workers),
+     "threads in each process (default: as many as it may use)", 1, CLI_MOST_WORKERS},
     {"--steal", "all|device", CLI_CHOICE, FIELD(steal),
      .help = "where an idle worker looks for work (default all)"},
     {"--exchange", "direct|isolated", CLI_CHOICE, FIELD(machine.exchange),
@@ -110,7 +114,7 @@ static char *cut_at(char *mark) {
     return mark + 1;
 }
 
-/* KIND[:OUTPUT[=ARRAY]][*WEIGHT]. The head points into `copy`. */
+/* LOSS[:OUTPUT[=ARRAY]][*WEIGHT]. The head points into `copy`. */
 static tg_status parse_head(const char *text, char *copy, tg_head *out_head) {
     const char *weight = cut_at(strrchr(copy, '*'));
     char *output = cut_at(strchr(copy, ':'));
@@ -120,7 +124,7 @@ static tg_status parse_head(const char *text, char *copy, tg_head *out_head) {
     *out_head = (tg_head){(tg_loss_kind)kind, output, label, 1};
     if ((weight && !cli_read_real(weight, &out_head->weight)) || (output && !*output) ||
         (label && (!*label || kind == TG_LOSS_OUTPUT)))
-        return cli_fail(TG_INVALID, "--loss takes KIND, KIND:OUTPUT=ARRAY[*WEIGHT] or output:NAME, not '%s'",
+        return cli_fail(TG_INVALID, "--loss takes LOSS, LOSS:OUTPUT=ARRAY[*WEIGHT] or output:NAME, not '%s'",
                         text);
     return TG_OK;
 }
@@ -143,11 +147,9 @@ static tg_status choose_heads(const cli_list *losses, cli_model *model) {
     return TG_OK;
 }
 
-static tg_status refuse_given(const cli_call *call, const char *const *names, const char *remedy) {
+static tg_status refuse_given(const cli_call *call, const char *const *names, const char *needed) {
     for (; *names; names++)
-        if (cli_given(call, *names))
-            return cli_fail(TG_INVALID, "%s does not apply to this optimiser; leave it out, or use %s",
-                            *names, remedy);
+        if (cli_given(call, *names)) return cli_fail(TG_INVALID, "%s needs %s", *names, needed);
     return TG_OK;
 }
 
@@ -183,7 +185,7 @@ static tg_status choose_optimizer(const cli_call *call, const cli_setup *setup, 
     chosen->groups = model->groups;
     if (chosen->kind == TG_OPTIMIZER_SGD)
         return refuse_given(call, (const char *[]){"--beta1", "--beta2", "--epsilon", NULL},
-                            "--optimizer adam");
+                            "--optimizer adam or adamw");
     return refuse_given(call, (const char *[]){"--momentum", "--nesterov", NULL}, "--optimizer sgd");
 }
 
@@ -216,11 +218,18 @@ static void choose_layout(const cli_setup *setup, tg_options *options) {
     options->recompute = setup->recompute;
 }
 
+/* A resumed run may take its schedule from the checkpoint. */
+static void warn_of_unused_memory(const cli_call *call, const cli_setup *setup) {
+    bool is_searched = setup->schedule ? strcmp(setup->schedule, "auto") == 0 : cli_given(call, "--resume");
+    if (setup->memory > 0 && !is_searched) cli_note("warning: --memory limits only --schedule auto");
+}
+
 tg_status cli_open_model(const cli_call *call, const cli_setup *setup, const char *name, tg_mode mode,
                          cli_model *out_model) {
     *out_model = (cli_model){0};
     tg_options_init(&out_model->options);
     out_model->options.mode = mode;
+    warn_of_unused_memory(call, setup);
     choose_layout(setup, &out_model->options);
     choose_machine(setup, out_model);
     CLI_TRY(choose_heads(&setup->losses, out_model));
@@ -238,4 +247,9 @@ void cli_close_model(cli_model *model) {
     tg_model_destroy(model->model);
     free(model->heads);
     free(model->groups);
+}
+
+int64_t cli_default_batch(const cli_model *model) {
+    int64_t own = tg_model_default_batch(model->model);
+    return own ? own : USUAL_BATCH;
 }

@@ -39,11 +39,6 @@ extern const cli_flag cli_target_flags[];    /* --target --tiles --tile-memory *
 extern const cli_flag cli_pipeline_flags[];  /* --devices --chunks --schedule ... */
 extern const cli_flag cli_worker_flags[];    /* --workers --steal --exchange */
 
-/* What MODEL may be, for a command's help. */
-#define CLI_MODEL_HELP                                                                                       \
-    "MODEL is an ONNX file or a built-in name, which may take sizes: mlp:layers=8,width=2048.\n"             \
-    "A built-in brings its own loss, optimiser and batch size as defaults."
-
 /* A model with its weights loaded, and the options to compile it with. These point into the struct, so it
  * must stay where it is. */
 typedef struct cli_model {
@@ -59,5 +54,8 @@ typedef struct cli_model {
 tg_status cli_open_model(const cli_call *call, const cli_setup *setup, const char *name, tg_mode mode,
                          cli_model *out_model);
 void cli_close_model(cli_model *model);
+
+/* The micro-batch that training takes when none is given. */
+int64_t cli_default_batch(const cli_model *model);
 
 #endif

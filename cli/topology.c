@@ -15,6 +15,17 @@ static const cli_flag flags[] = {
     {0},
 };
 
+static const cli_term keys[] = {
+    {"cpu_model, isa", "the processor, and the chosen instruction set"},
+    {"packages, numa_nodes, cores, cpus", "how many the machine has"},
+    {"l1_bytes, l2_bytes, l3_bytes", "the caches"},
+    {"memory_bytes, memory_limit_bytes", "the machine's, and what this process may use"},
+    {"allowed_cpus, allowed_cores, cpu_quota",
+     "the affinity mask, its number of cores, and the cgroup's quota or null"},
+    {"workers, places", "how many, and each one's CPUs"},
+    {0},
+};
+
 static json_t *place_to_json(int32_t worker, const tg_worker_place *place) {
     if (place->idle) return json_pack("{s:i, s:b}", "worker", worker, "idle", true);
     return json_pack("{s:i, s:b, s:s, s:i, s:i, s:i, s:o}", "worker", worker, "idle", false, "cpus",
@@ -92,6 +103,7 @@ const cli_command cli_topology_command = {
     .name = "topology",
     .summary = "Show what hwloc found, the instruction set, and where workers are pinned.",
     .groups = (const cli_group[]){{"Workers", flags, 0}, {0}},
+    .keys = keys,
     .settings_bytes = sizeof(settings),
     .run = run,
 };

@@ -1,10 +1,10 @@
 /* tegula train: checks everything that could go wrong, then runs the loop, evaluates and saves. */
 #include <inttypes.h>
 #include <math.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "cli/data.h"
+#include "cli/help.h"
 #include "cli/stop.h"
 #include "cli/training.h"
 
@@ -22,9 +22,9 @@ typedef struct settings {
 } settings;
 
 static const cli_flag data_flags[] = {
-    {"--data", "[NAME=]FILE", CLI_LIST, offsetof(settings, data), .help = CLI_DATA_HELP},
-    {"--eval", "[NAME=]FILE", CLI_LIST, offsetof(settings, eval),
-     .help = "data to evaluate after each epoch and at the end (default: a folder's test files)"},
+    {"--data", "[NAME=]FILE|DIR|synthetic", CLI_LIST, offsetof(settings, data), .help = CLI_DATA_HELP},
+    {"--eval", "[NAME=]FILE|DIR|synthetic", CLI_LIST, offsetof(settings, eval),
+     .help = "data to evaluate after each epoch and at the end; repeatable (default: a folder's test files)"},
     {"--eval-every", "STEPS", CLI_INTEGER, offsetof(settings, eval_every),
      "evaluate this often, and not after each epoch", 1, 0},
     {"--no-shuffle", NULL, CLI_SWITCH, offsetof(settings, no_shuffle), .help = "take the rows in order"},
@@ -33,7 +33,8 @@ static const cli_flag data_flags[] = {
 
 static const cli_flag length_flags[] = {
     {"--epochs", "N", CLI_INTEGER, offsetof(settings, epochs),
-     .help = "passes over the data (default 1); for synthetic data, 100 steps each"},
+     .help =
+         "passes over the data since the start of the run (default 1); for synthetic data, 100 steps each"},
     {"--steps", "N", CLI_INTEGER, offsetof(settings, steps), .help = "updates, in place of --epochs"},
     {"--iterations", "D", CLI_INTEGER, offsetof(settings, iterations),
      "steps per return to the host (default 1); the results do not depend on it", 1, MOST_ITERATIONS},
@@ -47,6 +48,18 @@ static const cli_flag file_flags[] = {
      .help = "the same, each time that the evaluation loss is the lowest so far"},
     {"--log", "FILE", CLI_TEXT, offsetof(settings, log),
      .help = "write each step and evaluation as a line of JSON"},
+    {0},
+};
+
+static const cli_term keys[] = {
+    {"steps", "made since the start of the run"},
+    {"loss", "of the last step"},
+    {"step_ms", "the steady-state wall time of a step, streams included"},
+    {"compile_ms", "the time to compile"},
+    {"rows_per_step, rows_per_second", "over all replicas"},
+    {"exchanged_bytes", "between tiles, in all the steps of this command"},
+    {"eval_loss, eval_accuracy",
+     "of the last evaluation, if there was one. The accuracy is from 0 to 1, or null without classes"},
     {0},
 };
 
@@ -65,13 +78,21 @@ typedef struct training {
     cli_training loop;
 } training;
 
-static tg_status check_paths(const settings *asked) {
-    const char *paths[] = {asked->checkpoint.path, asked->save, asked->save_best, asked->log};
-    for (size_t i = 0; i < sizeof paths / sizeof *paths; i++)
-        for (size_t j = 0; j < i; j++)
-            if (paths[i] && paths[j] && strcmp(paths[i], paths[j]) == 0)
-                return cli_fail(TG_INVALID, "two flags would write %s; give each a file of its own",
-                                paths[i]);
+static tg_status check_paths(const settings *asked, const char *model) {
+    const cli_path written[] = {{"--log", asked->log},
+                                {"--checkpoint", asked->checkpoint.path},
+                                {"--save", asked->save},
+                                {"--save-best", asked->save_best}};
+    for (size_t i = 0; i < sizeof written / sizeof *written; i++) {
+        for (size_t j = 0; j < i; j++) CLI_TRY(cli_check_apart(written[i], written[j]));
+        CLI_TRY(cli_check_data_is_kept(written[i], "--data", &asked->data));
+        CLI_TRY(cli_check_data_is_kept(written[i], "--eval", &asked->eval));
+    }
+    /* Trained weights may take the place of those that they started from. */
+    const char *model_file = access(model, F_OK) == 0 ? model : NULL;
+    CLI_TRY(cli_check_apart(written[0], (cli_path){"--load", asked->setup.load}));
+    CLI_TRY(cli_check_apart(written[0], (cli_path){"MODEL", model_file}));
+    CLI_TRY(cli_check_apart(written[1], (cli_path){"MODEL", model_file}));
     if (!cli_is_first_rank()) return TG_OK;
     if (asked->save_best) CLI_TRY(tg_model_check_path(asked->save_best));
     return asked->save ? tg_model_check_path(asked->save) : TG_OK;
@@ -83,7 +104,7 @@ static tg_status check_flags(const cli_call *call) {
         return cli_fail(TG_INVALID, "give --epochs or --steps, not both");
     if (asked->data.count == 0 && asked->steps != 0)
         return cli_fail(TG_INVALID, "train needs --data FILE, or --data synthetic for random data");
-    return check_paths(asked);
+    return check_paths(asked, call->operand);
 }
 
 static tg_status read_data(training *run) {
@@ -160,15 +181,15 @@ static tg_status print_results(const training *run, bool as_json) {
             "{s:I, s:o, s:o, s:o, s:I, s:o, s:I, s:o*, s:o*}", "steps", (json_int_t)steps, "loss",
             cli_json_real(run->loop.history.last_loss), "step_ms", cli_json_real(1e3 * step_seconds),
             "compile_ms", cli_json_real(1e3 * run->compile_seconds), "rows_per_step", (json_int_t)step_rows,
-            "samples_per_second", cli_json_real((double)step_rows / step_seconds), "exchanged_bytes",
+            "rows_per_second", cli_json_real((double)step_rows / step_seconds), "exchanged_bytes",
             (json_int_t)tg_executor_exchanged_bytes(run->loop.trainer), "eval_loss",
             run->loop.has_metrics ? cli_json_real(run->loop.metrics.loss) : NULL, "eval_accuracy",
             run->loop.has_metrics ? cli_json_real(run->loop.metrics.accuracy) : NULL));
 
-    printf("%" PRId64 " steps of %" PRId64 " rows, compiled in %.0f ms\n", steps, step_rows,
-           1e3 * run->compile_seconds);
+    printf("%" PRId64 " step%s of %" PRId64 " row%s, compiled in %.0f ms\n", steps, steps == 1 ? "" : "s",
+           step_rows, step_rows == 1 ? "" : "s", 1e3 * run->compile_seconds);
     if (!isnan(step_seconds))
-        printf("last loss %.4g, %.4g ms per step, %.0f samples/s\n", run->loop.history.last_loss,
+        printf("last loss %.4g, %.4g ms per step, %.0f rows/s\n", run->loop.history.last_loss,
                1e3 * step_seconds, (double)step_rows / step_seconds);
     if (!run->loop.has_metrics) return TG_OK;
     char text[128];
@@ -247,8 +268,10 @@ const cli_command cli_train_command = {
     .operand = "MODEL",
     .summary = "Train a model.",
     .details =
-        CLI_MODEL_HELP "\nArrays are named after the model's inputs, and 'label'; x and y stand for the "
-                       "only input and the label.",
+        "A built-in model brings its own loss, optimiser and batch size as defaults. Arrays are named after\n"
+        "the model's inputs, and 'label'; x and y stand for the only input and the label.\n"
+        "Under mpirun or srun, the same command spreads its R x P devices over the ranks.\n\n"
+        "  tegula train model.onnx --data train.npz --loss cross-entropy --epochs 3 --save trained.onnx",
     .groups = (const cli_group[]){{"Data", data_flags, 0},
                                   {NULL, cli_table_flags, offsetof(settings, table)},
                                   {"Length of the run", length_flags, 0},
@@ -266,6 +289,8 @@ const cli_command cli_train_command = {
                                   {"Checkpoints", cli_checkpoint_flags, offsetof(settings, checkpoint)},
                                   {0}},
     .spans_ranks = true,
+    .glossaries = (const cli_glossary *const[]){&cli_models, &cli_losses, &cli_schedules, NULL},
+    .keys = keys,
     .settings_bytes = sizeof(settings),
     .set_defaults = set_defaults,
     .run = run_command,

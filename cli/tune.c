@@ -6,8 +6,9 @@
 #include <string.h>
 
 #include "cli/data.h"
+#include "cli/help.h"
 
-enum { MOST_DEVICES = 1 << 16, MOST_ROWS = 1 << 30, MOST_LISTED = 1000, USUAL_BATCH = 32 };
+enum { MOST_LISTED = 1000 };
 
 typedef struct settings {
     cli_setup setup;
@@ -18,13 +19,13 @@ typedef struct settings {
 
 static const cli_flag search_flags[] = {
     {"--devices", "N", CLI_INTEGER, offsetof(settings, devices),
-     "devices in all: replicas x devices of each (default 1)", 1, MOST_DEVICES},
+     "devices in all: replicas x devices of each (default 1)", 1, CLI_MOST_DEVICES},
     {"--batch", "ROWS", CLI_INTEGER, offsetof(settings, batch),
-     "rows in a step (default: the model's own batch size)", 1, MOST_ROWS},
+     "rows in a step (default: the model's own batch size, or 32)", 1, CLI_MOST_ROWS},
     {"--nodes", "N", CLI_INTEGER, offsetof(settings, nodes),
-     "for a job of one rank on each of N machines like this one (default 1)", 1, MOST_DEVICES},
+     "for a job of one rank on each of N machines like this one (default 1)", 1, CLI_MOST_DEVICES},
     {"--top", "N", CLI_INTEGER, offsetof(settings, top), "layouts to list (default 8)", 1, MOST_LISTED},
-    {"--time", "N", CLI_INTEGER, offsetof(settings, timed),
+    {"--measure", "N", CLI_INTEGER, offsetof(settings, timed),
      "run the best N here for a second each, and choose by that", 0, MOST_LISTED},
     {0},
 };
@@ -32,6 +33,15 @@ static const cli_flag search_flags[] = {
 static const cli_flag data_flags[] = {
     {"--data", "[NAME=]FILE", CLI_LIST, offsetof(settings, data),
      .help = "for the sizes that an ONNX file leaves open, and for the printed command; repeatable"},
+    {0},
+};
+
+static const cli_term keys[] = {
+    {"command", "the winner's train command"},
+    {"batch", "rows in a step"},
+    {"simulated, planned", "how many layouts were"},
+    {"layouts",
+     "the best, each with its flags, tile_bytes_max, predicted_step_ms and, with --measure, step_ms"},
     {0},
 };
 
@@ -134,10 +144,9 @@ static tg_status tune(const cli_call *call, cli_tuning *tuning) {
     const settings *asked = call->settings;
     const char *target = asked->setup.machine.target;
     if (asked->timed && (asked->nodes > 1 || (target && strcmp(target, "host") != 0)))
-        return cli_fail(TG_INVALID, "--time would measure this machine, and not the %s; leave it out",
+        return cli_fail(TG_INVALID, "--measure would time this machine, and not the %s; leave it out",
                         asked->nodes > 1 ? "nodes" : "target");
-    if (!tuning->batch) tuning->batch = tg_model_default_batch(tuning->model->model);
-    if (!tuning->batch) tuning->batch = USUAL_BATCH;
+    if (!tuning->batch) tuning->batch = cli_default_batch(tuning->model);
     int32_t count = 0;
     CLI_TRY(
         cli_tune_search(tuning, (int32_t)(asked->timed > asked->top ? asked->timed : asked->top), &count));
@@ -169,11 +178,13 @@ const cli_command cli_tune_command = {
     .name = "tune",
     .operand = "MODEL",
     .summary = "Find the fastest layout that fits, and print its train command.",
-    .details = CLI_MODEL_HELP
-    "\nIt searches replicas, stages, cuts, micro-batches, schedules and recomputation. Every layout\n"
-    "has the same rows in a step, but batch norm sees one micro-batch at a time.\n\n"
-    "  tegula tune gpt --devices 4 --batch 32 --target ipu-mk2",
+    .details =
+        "It searches replicas, stages, cuts, micro-batches, schedules and recomputation. Every layout\n"
+        "has the same rows in a step, but batch norm sees one micro-batch at a time.\n\n"
+        "  tegula tune gpt --devices 4 --batch 32 --target ipu-mk2",
     .groups = groups,
+    .glossaries = (const cli_glossary *const[]){&cli_models, &cli_losses, NULL},
+    .keys = keys,
     .settings_bytes = sizeof(settings),
     .set_defaults = set_defaults,
     .run = run,

@@ -42,6 +42,14 @@ refuses '.safetensors' "${forever[@]}" --save w.pt
 refuses 'cannot write absent/log' "${forever[@]}" --log absent/log
 refuses 'cannot write absent/o.npz' run tiny --data x=x --output absent/o.npz
 
+# No flag writes over the data, or over another's file, however the path is spelled.
+ln -s x link.npz
+refuses '--log would write over x, the file of --data' "${forever[@]}" --log ./x
+refuses '--output would write over x' run tiny --data x=x --output link.npz
+refuses 'the file of --load' "${forever[@]}" --load whole.safetensors --log whole.safetensors
+refuses 'the file of --checkpoint' "${forever[@]}" --checkpoint w.safetensors --save "$PWD/w.safetensors"
+exits 0 train tiny "${good[@]}" --load whole.safetensors --save whole.safetensors
+
 # A full disk is a failure while running, and not bad input.
 exits 1 train tiny "${good[@]}" --log /dev/full
 holds err 'No space left'

@@ -24,6 +24,9 @@ refuses 'nonesuch' train nonesuch --data synthetic
 train=(train tiny --data synthetic)
 refuses 'no flag --epohcs; did you mean --epochs?' "${train[@]}" --epohcs 1
 refuses 'did you mean --micro-batch?' "${train[@]}" --batch=4
+refuses 'did you mean --accumulate?' "${train[@]}" --micro-batches 4
+refuses 'did you mean --micro-batches?' schedule 1f1b --accumulate 4
+refuses 'did you mean --lr?' "${train[@]}" --learning-rate 1
 refuses 'did you mean --optimizer?' "${train[@]}" --optimiser sgd
 refuses "see 'tegula train --help'" "${train[@]}" --xyzzy
 refuses '--lr needs a value' "${train[@]}" --lr
@@ -33,14 +36,14 @@ refuses "not 'nan'" "${train[@]}" --lr nan
 refuses '--lr must be at least 0' "${train[@]}" --lr -1
 refuses 'a whole number' "${train[@]}" --steps 1.5
 refuses 'a whole number' "${train[@]}" --steps 99999999999999999999
-refuses '--replicas must be between 1 and' "${train[@]}" --replicas 0
+refuses '--replicas must be between 1 and 4096' "${train[@]}" --replicas 0
 refuses 'a size such as' "${train[@]}" --tile-memory 4Q
 refuses 'sgd|adam|adamw' "${train[@]}" --optimizer lion
 refuses 'takes no value' "${train[@]}" --no-shuffle=1
 refuses 'not both' "${train[@]}" --steps 1 --epochs 1
-refuses '--momentum does not apply' "${train[@]}" --optimizer adam --momentum 0.9
+refuses '--momentum needs --optimizer sgd' "${train[@]}" --optimizer adam --momentum 0.9
 refuses "not 'hinge'" "${train[@]}" --loss hinge
-refuses 'KIND:OUTPUT=ARRAY' "${train[@]}" --loss 'mse:a=b*heavy'
+refuses 'LOSS:OUTPUT=ARRAY' "${train[@]}" --loss 'mse:a=b*heavy'
 
 exits 0 "${train[@]}" --steps=1e1 --tile-memory 1.5MiB --json
 true_that "$(field steps) == 10"

@@ -80,7 +80,7 @@ for model in cnn unet gpt:layers=1; do exits 0 plan "$model" --micro-batch 1 --p
 exits 0 schedule all --model mlp:layers=6,width=64 --target ipu-mk2 --tiles 8 --micro-batch 4 --devices 2 \
     --micro-batches 4 --json
 ranked=$(first predicted_step_ms)
-read -ra command <<<"$(sed 's/.*"train": "tegula train \([^"]*\)".*/\1/' out | tr -d "'")"
+read -ra command <<<"$(sed 's/.*"command": "tegula train \([^"]*\)".*/\1/' out | tr -d "'")"
 exits 0 plan "${command[@]}" --json
 true_that "$(first predicted_step_ms) == $ranked"
 refuses "does not fit ipu-mk1" schedule all --model mlp --target ipu-mk1 --tiles 4 --devices 2 --micro-batches 4

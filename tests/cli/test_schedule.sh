@@ -67,7 +67,7 @@ sort -cg makespans || fail "the ranking is out of order"
 exits 0 schedule best.csv --costs 4,4,2,0.5 --json
 holds out "\"makespan\": $(head -n 1 makespans)"
 exits 0 schedule all --devices 2 --micro-batches 2 --objective span --json
-holds out '"objective": "span", "train": "tegula train MODEL'
+holds out '"objective": "span", "command": "tegula train MODEL'
 holds out '"ranking": [{"schedule": '
 
 printf '0F0,0B0,0F1,0B1\n1F0,1F1,1B0,1B1\n' >stuck.csv

@@ -131,7 +131,7 @@ class Recording(Case):
             ("compare file file", "is not a profile"),
             ("compare . .", "give a folder that --profile wrote"),
             ("tune tiny --devices 64 --batch 3", "no layout has 3 rows on 64 devices"),
-            ("tune tiny --target ipu-mk1 --time 2", "--time would measure this machine"),
+            ("tune tiny --target ipu-mk1 --measure 2", "--measure would time this machine"),
             ("tune mlp --target ipu-mk1 --tiles 4 --batch 2", "fits on 1 device"),
         ]:
             self.assertIn(cause, self.tegula(line, status=2).stderr)
@@ -227,7 +227,7 @@ class Tuning(Case):
 
     def test_times_the_best_and_prints_a_command_that_runs(self):
         tuned = json.loads(
-            self.tegula("tune tiny --batch 4 --time 2 --lr 0.25 --precision bf16 --json").stdout
+            self.tegula("tune tiny --batch 4 --measure 2 --lr 0.25 --precision bf16 --json").stdout
         )
         first, second, *others = tuned["layouts"]
         self.assertLessEqual(first["step_ms"], second["step_ms"])
