@@ -52,6 +52,22 @@ lose_rank() {
     holds err "resuming from run"
 }
 
+# Ranks that wait for a stopped one sleep, and go on when it does.
+cpu_ticks() {
+    awk '{ ticks += $14 + $15 } END { print ticks }' "/proc/$(<pid.0)/stat" "/proc/$(<pid.3)/stat"
+}
+start -n 4 "${noting_pid[@]}" "${endless[@]}" --steps 1000000 --checkpoint-every 2
+await_file run
+kill -STOP "$(<pid.2)"
+sleep 0.3
+before=$(cpu_ticks)
+sleep 1
+used=$(($(cpu_ticks) - before))
+kill -CONT "$(<pid.2)"
+kill -USR1 "$(<pid.0)"
+ends 75
+true_that "$used < 0.3 * $(getconf CLK_TCK)"
+
 lose_rank KILL
 holds cause "rank 2"
 lose_rank STOP
