@@ -24,8 +24,10 @@ int64_t tg_matmul_scratch_bytes(const tg_matmul_arguments *arguments, int64_t m,
 }
 
 /* Rows that are whole pages apart share one set of the first-level cache and few of the second, which can
- * halve the speed. The copy pays once it serves a few vectors of columns. */
-bool tg_matmul_should_copy_a(int64_t stride, int64_t n) {
+ * halve the speed. A narrow register block fetches each row again for every few columns, and suffers already
+ * at a quarter of a page. The copy pays once it serves a few vectors of columns. */
+bool tg_matmul_should_copy_a(int64_t stride, int64_t n, int64_t panel_width) {
     enum { PAGE_FLOATS = 1024, FEWEST_COLUMNS = 64 };
-    return stride % PAGE_FLOATS == 0 && n >= FEWEST_COLUMNS;
+    const int64_t period = panel_width < TG_MATMUL_SLAB_COLUMNS ? PAGE_FLOATS / 4 : PAGE_FLOATS;
+    return stride % period == 0 && n >= FEWEST_COLUMNS;
 }

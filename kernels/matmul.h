@@ -35,6 +35,6 @@ extern const tg_kernel tg_kernel_matmul_bf16;
 /* Enough for a block of at most these sizes, on any instruction set. */
 int64_t tg_matmul_scratch_bytes(const tg_matmul_arguments *arguments, int64_t m, int64_t n, int64_t k);
 /* Whether a transposed A, whose rows are `stride` apart, is better copied on a core with caches. */
-bool tg_matmul_should_copy_a(int64_t stride, int64_t n);
+bool tg_matmul_should_copy_a(int64_t stride, int64_t n, int64_t panel_width);
 
 #endif

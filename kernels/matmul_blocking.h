@@ -6,6 +6,8 @@
 #include "kernels/matmul.h"
 
 enum {
+    /* The rows of a slab. Deeper ones load and store C less often, but the first cannot be prefetched. */
+    TG_MATMUL_SLAB_DEPTH = 256,
     /* The most that a slab in scratch holds, and the most columns that it has. */
     TG_MATMUL_SLAB_FLOATS = 8192,
     TG_MATMUL_SLAB_COLUMNS = 64,

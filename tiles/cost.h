@@ -10,8 +10,9 @@ typedef struct tg_work {
     double operations; /* simple element-wise operations; an exp is about 12 */
     double bytes;      /* of its operands' regions */
     int64_t scratch_bytes;
-    bool half;           /* its products take half-precision operands */
-    double unread_bytes; /* of its regions, which it never loads; `bytes` is to leave them out */
+    bool half;            /* its products take half-precision operands */
+    double unread_bytes;  /* of its regions, which it never loads; `bytes` is to leave them out */
+    double passing_bytes; /* of its regions, which need not stay in a core's cache while it runs */
 } tg_work;
 
 /* Seconds, by phase. */

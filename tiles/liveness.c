@@ -37,6 +37,7 @@ tg_status tg_liveness_analyze(const tg_program *program, tg_liveness *out_livene
         if (!(*by_step[i] = new_table(liveness, program->steps.count))) return TG_NO_MEMORY;
     bool *seen = TG_HEAP_NEW(&liveness->heap, bool, program->steps.count);
     if (!seen) return TG_NO_MEMORY;
+    if (program->setup != TG_NONE) TG_TRY(walk(program, program->setup, seen, liveness));
     TG_TRY(walk(program, program->root, seen, liveness));
     for (int32_t t = program->tensors.count - 1; t >= 0; t--) {
         if (!program->tensors.items[t].is_transient || liveness->first[t] == TG_NONE) continue;

@@ -6,8 +6,11 @@
 
 void tg_program_init(tg_program *program, const tg_target *target, int32_t device_count,
                      int32_t replica_count) {
-    *program = (tg_program){
-        .target = *target, .device_count = device_count, .replica_count = replica_count, .root = TG_NONE};
+    *program = (tg_program){.target = *target,
+                            .device_count = device_count,
+                            .replica_count = replica_count,
+                            .root = TG_NONE,
+                            .setup = TG_NONE};
 }
 
 void tg_program_release(tg_program *program) {

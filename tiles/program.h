@@ -127,6 +127,9 @@ typedef struct tg_program {
     TG_LIST(tg_channel) channels;
     TG_LIST(tg_step) steps;
     int32_t root;
+    /* TG_NONE, or compute sets that derive always-live tensors from ones that only the host changes. They run
+     * before the root, when the host has written anything since they last ran. */
+    int32_t setup;
 } tg_program;
 
 void tg_program_init(tg_program *program, const tg_target *target, int32_t device_count,

@@ -93,7 +93,7 @@ static void add_linear_jobs(bench *b, layer_block block, bool streamed) {
         memcpy(j->operands, operands[which], sizeof operands[which]);
         j->arguments = arguments[which];
         j->arguments.copy_a =
-            j->arguments.transpose_a && tg_matmul_should_copy_a(j->x.stride[0], block.outputs);
+            j->arguments.transpose_a && tg_matmul_should_copy_a(j->x.stride[0], block.outputs, width);
         j->vertex.arguments = &j->arguments;
     }
 }

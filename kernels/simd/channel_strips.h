@@ -10,6 +10,7 @@
 #include "base/size.h"
 #include "kernels/channel_norm.h"
 #include "kernels/simd/reals.h"
+#include "kernels/simd/row_runs.h"
 
 enum { RUN_VIEWS = 4, RUN_VECTORS = 4, FULL_STRIP = 64 };
 
@@ -22,6 +23,7 @@ typedef struct strip_tables {
 typedef struct strip_run {
     char *data[RUN_VIEWS];    /* NULL for an absent view */
     int64_t pitch[RUN_VIEWS]; /* in bytes */
+    int64_t ahead[RUN_VIEWS]; /* the bytes from this run to the next */
     tg_dtype types[RUN_VIEWS];
     bool has_halves;
     int64_t height, width;
@@ -30,6 +32,11 @@ typedef struct strip_run {
 } strip_run;
 
 typedef void (*strip_run_fn)(const strip_run *run);
+
+/* With the moments of one sample, a pass that sums takes its rows in any shape. */
+static inline tg_view samples_of(const tg_view *x, const tg_view *moments) {
+    return moments->size[0] == 1 ? tg_row_run(x, 3) : *x;
+}
 
 static inline strip_tables strip_tables_for(const tg_view *x, void *scratch) {
     int64_t channels = x->size[2];
@@ -64,6 +71,7 @@ static inline void walk_strips(const strip_tables *tables, const tg_view *const 
         run.types[v] = views[v]->type;
         run.has_halves |= run.types[v] != TG_F32;
         run.pitch[v] = views[v]->stride[1] * tables->rows * real_bytes(run.types[v]);
+        run.ahead[v] = run.pitch[v] * tallest;
     }
     for (int64_t first = 0, left = views[0]->size[1]; left > 0;) {
         const int64_t rows = tg_min(left, tables->rows);
@@ -127,6 +135,15 @@ TG_INLINE char *run_row(const run_columns *columns, int view, int64_t row) {
            columns->first * real_bytes(run_type(columns, view));
 }
 
+/* A run is read column by column, an order in which hardware foresees nothing. So each row of it asks for the
+ * same row of the next run. */
+TG_INLINE void prefetch_next_run(const run_columns *columns, int view, const char *row, tg_dtype type) {
+    const int64_t bytes = real_bytes(type) * columns->vectors * VEC_LANES;
+    TG_UNROLL
+    for (int64_t at = 0; at < bytes; at += TG_CACHE_LINE)
+        vec_prefetch_far(row + columns->run.ahead[view] + at);
+}
+
 TG_INLINE void load_row_as(const run_columns *columns, const char *from, tg_dtype type, vec *out) {
     FOR_EACH_VECTOR(columns)
     out[v] = load_reals(from + real_bytes(type) * v * VEC_LANES, type, columns->lanes);
@@ -139,11 +156,17 @@ TG_INLINE void store_row_as(const run_columns *columns, char *to, tg_dtype type,
 /* These move all the columns of a row, so that they ask for the type once. */
 TG_INLINE void run_load(const run_columns *columns, int view, int64_t row, vec *out) {
     const char *from = run_row(columns, view, row);
-    WITH_REAL_TYPE(type, run_type(columns, view), load_row_as(columns, from, type, out));
+    WITH_REAL_TYPE(type, run_type(columns, view), {
+        prefetch_next_run(columns, view, from, type);
+        load_row_as(columns, from, type, out);
+    });
 }
 TG_INLINE void run_store(const run_columns *columns, int view, int64_t row, const vec *values) {
     char *to = run_row(columns, view, row);
-    WITH_REAL_TYPE(type, run_type(columns, view), store_row_as(columns, to, type, values));
+    WITH_REAL_TYPE(type, run_type(columns, view), {
+        prefetch_next_run(columns, view, to, type);
+        store_row_as(columns, to, type, values);
+    });
 }
 
 TG_INLINE float *table_element(const run_columns *columns, int table, int v) {

@@ -10,8 +10,7 @@
 _Static_assert((int)TG_BRGEMM_COLUMNS <= (int)TG_MATMUL_SLAB_COLUMNS, "a slab must fit its scratch");
 
 enum {
-    /* The rows of a slab. Deeper ones load and store C less often, but the first cannot be prefetched. */
-    DEPTH = 256,
+    DEPTH = TG_MATMUL_SLAB_DEPTH,
     LEAST_DEPTH = 64,
     COPIED_DEPTH = TG_MATMUL_SLAB_FLOATS / TG_BRGEMM_COLUMNS,
     /* Addresses a power of two apart share the sets of a second-level cache, which then keeps only so many

@@ -81,8 +81,9 @@ TG_INLINE void add_columns(const run_columns *columns) {
 STRIP_RUN_FUNCTION(add_run, add_columns(&columns))
 
 TG_KERNEL(moments) {
-    const tg_view *views[RUN_VIEWS] = {vertex->operands[0]};
     const tg_view *moments = vertex->operands[1];
+    const tg_view x = samples_of(vertex->operands[0], moments);
+    const tg_view *views[RUN_VIEWS] = {&x};
     const strip_tables tables = strip_tables_for(views[0], vertex->scratch);
     const moment_parts parts = {tables.data, tables.rows, tables.channels, tables.stride};
     for (int64_t sample = 0; sample < moments->size[0] && tables.channels > 0; sample++) {

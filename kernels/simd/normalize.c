@@ -135,7 +135,9 @@ static vec table_total(const strip_tables *tables, int table, int64_t channel, i
 TG_KERNEL(normalize_sums) {
     const tg_view *const *operands = vertex->operands;
     const tg_view *moments = operands[TG_NORM_GRADIENT_MOMENTS];
-    const tg_view *views[RUN_VIEWS] = {operands[TG_NORM_GRADIENT_X], operands[TG_NORM_GRADIENT_UPSTREAM]};
+    const tg_view x = samples_of(operands[TG_NORM_GRADIENT_X], moments);
+    const tg_view upstream = samples_of(operands[TG_NORM_GRADIENT_UPSTREAM], moments);
+    const tg_view *views[RUN_VIEWS] = {&x, &upstream};
     const strip_tables tables = strip_tables_for(views[0], vertex->scratch);
     for (int64_t sample = 0; sample < views[0]->size[0] && tables.channels > 0; sample++) {
         const float *means = sample_row(moments, sample) + TG_MOMENT_MEAN * moments->stride[1];

@@ -3,6 +3,7 @@
 #include "kernels/reduce.h"
 
 #include "kernels/simd/math.h"
+#include "kernels/simd/row_runs.h"
 #include "kernels/simd/rows.h"
 
 typedef enum fold { SUM, SUM_OF_SQUARES, LARGEST, SMALLEST } fold;
@@ -136,8 +137,7 @@ TG_INLINE float reduce_rows(fold kind, const float *x, tg_rows *terms) {
     return is_sum(kind) ? (float)(earlier + drain(kind, run)) : drain(kind, run);
 }
 
-TG_INLINE tg_fault reduce(fold kind, const tg_vertex *vertex) {
-    const tg_view *const *views = vertex->operands;
+TG_INLINE tg_fault reduce(fold kind, const tg_view *const *views) {
     tg_rows terms;
     tg_rows results;
     bool has_terms = tg_rows_begin_terms(&terms, views);
@@ -166,17 +166,20 @@ TG_INLINE tg_fault reduce(fold kind, const tg_vertex *vertex) {
 }
 
 TG_KERNEL(sum) {
-    return reduce(SUM, vertex);
+    const tg_view *x = vertex->operands[0];
+    const tg_view *result = vertex->operands[1];
+    const tg_view run = x->rank == result->rank ? *x : tg_row_run(x, result->rank);
+    return reduce(SUM, (const tg_view *[]){&run, result});
 }
 
 TG_KERNEL(sum_of_squares) {
-    return reduce(SUM_OF_SQUARES, vertex);
+    return reduce(SUM_OF_SQUARES, vertex->operands);
 }
 
 TG_KERNEL(largest) {
-    return reduce(LARGEST, vertex);
+    return reduce(LARGEST, vertex->operands);
 }
 
 TG_KERNEL(smallest) {
-    return reduce(SMALLEST, vertex);
+    return reduce(SMALLEST, vertex->operands);
 }

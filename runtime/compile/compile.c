@@ -41,6 +41,7 @@ static const struct {
 } passes[] = {
     {"shape", tg_pass_shape, NULL},
     {"heads", tg_pass_heads, print_graph},
+    {"scales", tg_pass_scales, print_graph},
     {"layouts", tg_pass_layouts, print_graph},
     {"cuts", tg_pass_cuts, print_layers},
     {"schedule", tg_pass_schedule, print_layers},
@@ -51,6 +52,7 @@ static const struct {
     {"tensors", tg_pass_tensors, print_program},
     {"mapping", tg_pass_mapping, print_program},
     {"steps", tg_pass_steps, print_program},
+    {"setup", tg_pass_setup, print_program},
     {"calls", tg_pass_calls, print_program},
     {"exchanges", plan_exchanges, print_program},
 };

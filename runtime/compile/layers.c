@@ -46,7 +46,7 @@ static double stored_bytes(const tg_compiler *compiler, tg_value value) {
 
 /* As if the node were shared evenly by the lanes. A pointwise node usually finds its input in cache. */
 static double node_seconds(const tg_compiler *compiler, const tg_node *node) {
-    if (!node->op->tile) return 0;
+    if (!node->op->tile || tg_graph_is_fixed(compiler->graph, node->outputs[0])) return 0;
     const tg_target *target = compiler->target;
     tg_tiling tiling;
     tg_tiling_describe(compiler->graph, node, target, &tiling);

@@ -56,7 +56,6 @@ static void store_packed(tg_graph *graph, tg_node *node, void *context) {
 
 tg_status tg_pass_layouts(tg_compiler *compiler) {
     tg_graph *graph = compiler->graph;
-    TG_TRY(tg_graph_prune(graph));
     TG_TRY(tg_graph_rewrite(graph, prepare, compiler));
     TG_TRY(tg_graph_prune(graph));
     /* Rewriting adds at most one value for each that there is. */

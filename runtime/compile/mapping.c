@@ -7,11 +7,12 @@
 #include <string.h>
 
 #include "base/number.h"
-#include "kernels/reduce.h"
 #include "runtime/compile/layers.h"
+#include "runtime/compile/partials.h"
 #include "runtime/compile/placement.h"
+#include "runtime/compile/row_sums.h"
 
-enum { VECTOR_GRANULE = 16, SPREAD_GRANULE = 64 };
+enum { SPREAD_GRANULE = 64 };
 /* The share of its spare room that a tile may be crowded by, which leaves some for schedules that stash more
  * than 1f1b; and the least, as a share of the tile. */
 static const double SLACK_SHARE = 0.2, LEAST_SLACK = 0.02;
@@ -26,7 +27,8 @@ typedef struct mapper {
     bool *is_written;      /* by value: some compute set changes it in place */
     bool *is_stashed;      /* by value: read in another phase than its own */
     int32_t value_count;   /* that those two know of */
-    tg_tiling tilings[2];  /* too large for the stack of a caller's thread */
+    tg_row_sums row_sums;
+    tg_tiling tilings[2]; /* too large for the stack of a caller's thread */
     tg_recipe recipes[2];
 } mapper;
 
@@ -101,9 +103,12 @@ static tg_status adopt_blocks(mapper *self, const tg_recipe *recipe, const tg_ve
     return TG_OK;
 }
 
-static tg_status add_set(mapper *self, const tg_recipe *recipe, const tg_placement *placement,
-                         const tg_node *node, const char *name) {
+/* Of recipe `slot`. */
+static tg_status add_set(mapper *self, int slot, tg_placement *placement, const tg_node *node,
+                         const char *name) {
     tg_heap *heap = &self->program->heap;
+    tg_recipe *recipe = &self->recipes[slot];
+    TG_TRY(tg_row_sums_take(&self->row_sums, placement, recipe));
     tg_vertex_group group = {
         .grid = placement->grid,
         .operands = tg_heap_copy(heap, recipe->operands, (size_t)recipe->operand_count * sizeof(tg_operand)),
@@ -133,90 +138,36 @@ static tg_status consider(mapper *self, int slot, const tg_cluster *cluster, tg_
                             &out_prospect->shortlist);
 }
 
-/* Points a written operand at a new tensor with a leading dimension for each of the cut axes. */
-static tg_status redirect_to_partials(mapper *self, tg_tiled *operand, uint32_t axes, const tg_grid *grid,
-                                      const tg_node *node, bool takes_half) {
-    tg_graph *graph = self->compiler->graph;
-    tg_cover cover = {0};
-    for (int a = 0; a < grid->axis_count; a++) {
-        if (!(axes >> a & 1U)) continue;
-        cover.reach[cover.shape.rank] = (tg_reach){.kind = TG_REACH_PART, .axis = a};
-        cover.shape.size[cover.shape.rank++] = grid->axes[a].parts;
-    }
-    operand->hidden_rank = cover.shape.rank;
-    for (int d = 0; d < operand->cover.shape.rank; d++) {
-        cover.reach[cover.shape.rank] = operand->cover.reach[d];
-        cover.shape.size[cover.shape.rank++] = operand->cover.shape.size[d];
-    }
-    tg_dtype type = tg_graph_type(graph, operand->value);
-    /* A kernel that takes half precision must see one real type, and only sums need more digits. */
-    if (tg_dtype_is_float(type) && !(takes_half && operand->combine)) type = TG_F32;
-    graph->stage = node->stage;
-    operand->value = tg_graph_source(graph, TG_ROLE_COMPUTED, "partial results", type, &cover.shape);
-    operand->cover = cover;
-    TG_TRY(graph->status);
-    return tg_tensor_add(self->compiler, operand->value, type, node->layer);
-}
-
-/* Whole vectors, unless all the partial results of one would overfill a workspace. */
-static int64_t combine_granule(const tg_target *target, const tg_tiled *result, int64_t partial_count) {
-    double bytes = (double)partial_count * sizeof(float);
-    for (int d = 0; result->combine && d < result->cover.shape.rank; d++)
-        if (result->cover.reach[d].kind == TG_REACH_FIXED) bytes *= (double)result->cover.shape.size[d];
-    double room = TG_WORKSPACE_SHARE * (double)(target->tile_bytes - target->code_bytes);
-    int64_t granule = VECTOR_GRANULE;
-    while (granule > 1 && (double)granule * bytes > room / 2) granule /= 2;
-    return granule;
-}
-
-static void describe_combine(const tg_tiling *anchor, const tg_tiled *result, const tg_tiled *partials,
-                             tg_tiling *out) {
-    *out = (tg_tiling){.graph = anchor->graph, .target = anchor->target};
-    tg_tiling_set_arguments(out, anchor->arguments, result->combine ? anchor->argument_bytes : 0);
-    out->kernel = result->combine ? result->combine : &tg_kernel_sum;
-    tg_shape shape = {.rank = result->cover.shape.rank + 1, .size = {1}};
-    memcpy(shape.size + 1, result->cover.shape.size, (size_t)result->cover.shape.rank * sizeof shape.size[0]);
-    tg_tiled *from = tg_tiling_read(out, partials->value);
-    tg_tiled *to = tg_tiled_reshape(tg_tiling_write(out, result->value), &shape);
-    shape.size[0] = tg_shape_product(&partials->cover.shape, 0, partials->hidden_rank);
-    tg_tiled_reshape(from, &shape);
-    out->operations_per_point = (double)shape.size[0];
-    for (int d = 1; d < shape.rank; d++) {
-        if (result->combine && result->cover.reach[d - 1].kind == TG_REACH_FIXED) {
-            out->operations_per_point *= (double)shape.size[d];
-            continue;
-        }
-        int64_t granule = d == shape.rank - 1 ? combine_granule(anchor->target, result, shape.size[0]) : 1;
-        int axis = tg_tiling_axis(out, shape.size[d], granule);
-        tg_tiled_follow(from, d, axis);
-        tg_tiled_follow(to, d, axis);
-    }
-}
-
-/* The anchor is tiling 0. Followers go with whichever set finishes the chain. */
-static tg_status add_sets_with_partials(mapper *self, const tg_cluster *cluster,
-                                        const tg_placement *placement) {
+/* For each operand of tiling 0 that has partial results. Followers go with the set that finishes the chain.
+ */
+static tg_status add_combines(mapper *self, const tg_cluster *cluster, const tg_value *partials) {
     const tg_node *node = cluster->nodes[0];
-    tg_tiling *anchor = &self->tilings[0];
-    tg_tiled results[TG_MAX_TILED];
-    memcpy(results, anchor->operands, (size_t)anchor->operand_count * sizeof results[0]);
+    const tg_tiling *anchor = &self->tilings[0];
     for (int i = 0; i < anchor->operand_count; i++) {
-        uint32_t axes = tg_split_reduced_axes(anchor, &results[i], placement->split.parts);
-        if (axes)
-            TG_TRY(redirect_to_partials(self, &anchor->operands[i], axes, &placement->grid, node,
-                                        anchor->takes_half));
-    }
-    TG_TRY(tg_recipe_write(self->compiler, anchor, cluster, &self->program->heap, &self->recipes[0]));
-    TG_TRY(add_set(self, &self->recipes[0], placement, node, node->op->name));
-    for (int i = 0; i < anchor->operand_count; i++) {
-        if (anchor->operands[i].hidden_rank == 0) continue;
+        if (partials[i] == TG_NO_VALUE) continue;
         tg_prospect combine;
-        describe_combine(anchor, &results[i], &anchor->operands[i], &self->tilings[1]);
+        tg_partials_describe_combine(anchor, &anchor->operands[i], partials[i], &self->tilings[1]);
         TG_TRY(consider(self, 1, cluster, &combine));
         tg_placement place = tg_place(self->program, load_of(self, node->stage), &combine, NULL);
-        TG_TRY(add_set(self, combine.recipe, &place, node, "combine"));
+        TG_TRY(add_set(self, 1, &place, node, "combine"));
     }
     return TG_OK;
+}
+
+static tg_status add_sets_with_partials(mapper *self, const tg_cluster *cluster, tg_placement *placement) {
+    const tg_node *node = cluster->nodes[0];
+    tg_tiling *anchor = &self->tilings[1];
+    tg_value partials[TG_MAX_TILED];
+    *anchor = self->tilings[0];
+    for (int i = 0; i < anchor->operand_count; i++) {
+        tg_tiled *operand = &anchor->operands[i];
+        uint32_t axes = tg_split_reduced_axes(anchor, operand, placement->split.parts);
+        if (axes) TG_TRY(tg_partials_redirect(self->compiler, node, anchor, operand, &placement->grid, axes));
+        partials[i] = axes ? operand->value : TG_NO_VALUE;
+    }
+    TG_TRY(tg_recipe_write(self->compiler, anchor, cluster, &self->program->heap, &self->recipes[1]));
+    TG_TRY(add_set(self, 1, placement, node, node->op->name));
+    return add_combines(self, cluster, partials);
 }
 
 static bool writes_anything(const tg_tiling *tiling) {
@@ -234,6 +185,7 @@ static tg_status map_cluster(mapper *self, int32_t index) {
     const tg_node *node = cluster->nodes[0];
     tg_tiling_describe(compiler->graph, node, compiler->target, &self->tilings[0]);
     if (!writes_anything(&self->tilings[0])) return TG_OK;
+    if (self->row_sums.partials[index]) return add_combines(self, cluster, self->row_sums.partials[index]);
     tg_prospect set;
     tg_prospect next;
     TG_TRY(consider(self, 0, cluster, &set));
@@ -246,7 +198,7 @@ static tg_status map_cluster(mapper *self, int32_t index) {
     tg_placement placement =
         tg_place(self->program, load_of(self, node->stage), &set, looks_ahead ? &next : NULL);
     return placement.split.has_partials ? add_sets_with_partials(self, cluster, &placement)
-                                        : add_set(self, set.recipe, &placement, node, node->op->name);
+                                        : add_set(self, 0, &placement, node, node->op->name);
 }
 
 static void note_reads(mapper *self, int32_t index, const tg_node *node) {
@@ -285,6 +237,7 @@ static tg_status map_all(mapper *self) {
     for (int32_t c = 0; c < compiler->clusters.count; c++)
         for (int32_t n = 0; n < compiler->clusters.items[c].node_count; n++)
             note_reads(self, c, compiler->clusters.items[c].nodes[n]);
+    TG_TRY(tg_row_sums_find(compiler, self->is_written, &self->row_sums));
     for (int32_t c = 0; c < compiler->clusters.count; c++) {
         tg_cluster *cluster = &compiler->clusters.items[c];
         cluster->first_set = self->program->sets.count;

@@ -50,6 +50,8 @@ typedef struct tg_compiler {
 tg_status tg_pass_shape(tg_compiler *compiler);
 /* Builds the model's graph, and gives its inputs, outputs and loss terms their ports. */
 tg_status tg_pass_heads(tg_compiler *compiler);
+/* Folds a fixed scale and shift of each channel into the fixed weights before it. */
+tg_status tg_pass_scales(tg_compiler *compiler);
 /* Lets each operator take the form that suits the target, and stores weights packed. */
 tg_status tg_pass_layouts(tg_compiler *compiler);
 /* Measures the layers, and gives each node its stage. */
@@ -70,6 +72,8 @@ tg_status tg_pass_tensors(tg_compiler *compiler);
 tg_status tg_pass_mapping(tg_compiler *compiler);
 /* Makes the steps of each stage. */
 tg_status tg_pass_steps(tg_compiler *compiler);
+/* Moves the work on weights that never change into the program's set-up. */
+tg_status tg_pass_setup(tg_compiler *compiler);
 /* Makes each stage's functions, sizes its stashes, and calls the functions in the schedule's order. */
 tg_status tg_pass_calls(tg_compiler *compiler);
 
@@ -98,5 +102,8 @@ bool tg_gradient_is_returned(const tg_compiler *compiler, const tg_value_info *s
 
 /* The share of a tile's memory that one vertex's regions and scratch may take. */
 #define TG_WORKSPACE_SHARE 0.25
+static inline double tg_workspace_limit(const tg_target *target) {
+    return TG_WORKSPACE_SHARE * (double)(target->tile_bytes - target->code_bytes);
+}
 
 #endif

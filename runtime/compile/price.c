@@ -66,7 +66,8 @@ static double traffic(const tg_target *target, const tg_recipe *recipe, const tg
     double cache = (double)target->cache_bytes;
     double reused = sum->local + (recipe->call_count > 1 ? sum->chain : 0);
     double spilled = reused > cache / 4 ? 2 * reused : reused / 4;
-    if (work->flops > 0) spilled += 2 * fmax(once + sum->local - cache, 0);
+    if (work->flops > 0)
+        spilled += 2 * fmax(once - fmin(work->passing_bytes, sum->read) + sum->local - cache, 0);
     return once + spilled + RUN_START_BYTES * sum->run_starts;
 }
 
@@ -143,10 +144,9 @@ bool tg_split_price(const tg_target *target, const tg_recipe *recipe, const int3
     split.seconds = tg_split_seconds(target, &split, own.read);
 
     double rounds = (double)tg_ceil_div(split.vertex_count, target->tile_count);
-    double workspace =
+    split.workspace_bytes =
         own.read + own.written + own.local + (double)split.work.scratch_bytes + (rounds - 1) * partial_bytes;
-    split.excess =
-        fmax(workspace / (TG_WORKSPACE_SHARE * (double)(target->tile_bytes - target->code_bytes)), 1);
+    split.excess = fmax(split.workspace_bytes / tg_workspace_limit(target), 1);
     *out_split = split;
     return true;
 }

@@ -199,3 +199,13 @@ tg_status tg_recipe_write(const tg_compiler *compiler, const tg_tiling *anchor, 
     }
     return TG_OK;
 }
+
+bool tg_recipe_has_room(const tg_recipe *recipe, const tg_tiling *tiling) {
+    return recipe->operand_count + 2 * tiling->operand_count <= TG_MAX_OPERANDS &&
+           recipe->call_count + 1 + tiling->operand_count <= TG_MAX_CALLS;
+}
+
+tg_status tg_recipe_add(const tg_compiler *compiler, const tg_tiling *tiling, tg_heap *heap,
+                        tg_recipe *recipe) {
+    return add_call(&(writer){compiler, heap, recipe}, tiling);
+}

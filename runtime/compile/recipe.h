@@ -26,5 +26,9 @@ typedef struct tg_recipe {
  * anchor must outlive the recipe, whose calls' arguments are kept in `heap`. */
 tg_status tg_recipe_write(const tg_compiler *compiler, const tg_tiling *anchor, const tg_cluster *cluster,
                           tg_heap *heap, tg_recipe *out_recipe);
+/* Adds another node's call, whose covers follow the anchor's axes, after the others. */
+bool tg_recipe_has_room(const tg_recipe *recipe, const tg_tiling *tiling);
+tg_status tg_recipe_add(const tg_compiler *compiler, const tg_tiling *tiling, tg_heap *heap,
+                        tg_recipe *recipe);
 
 #endif

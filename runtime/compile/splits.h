@@ -13,7 +13,8 @@ typedef struct tg_split {
     double read_bytes;      /* by one vertex: what it needs exchanged if its tile owns none of it */
     double combine_seconds; /* of adding up partial results afterwards */
     double seconds;         /* in all, with everything exchanged */
-    double excess;          /* its workspace over the allowed share of a tile, as a factor; at least 1 */
+    double workspace_bytes;
+    double excess; /* its workspace over the allowed share of a tile, as a factor; at least 1 */
     bool has_partials;
 } tg_split;
 

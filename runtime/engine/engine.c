@@ -126,12 +126,6 @@ static int64_t read_control(const tg_engine *engine, const tg_instruction *instr
     return tg_load_real(element, tensor->type, 0) != 0;
 }
 
-void tg_engine_write_count(tg_engine *engine, int32_t tensor, int64_t count) {
-    engine->far_count = count;
-    if (tg_storage_has_tensor(&engine->storage, tensor))
-        tg_engine_write(engine, engine->storage.deal.replicas.first, tensor, &count);
-}
-
 tg_status tg_engine_connect(const tg_engine *engine) {
     return tg_comm_connect(engine->comm);
 }
@@ -204,10 +198,23 @@ static tg_status follow(tg_engine *engine, int32_t begin, int32_t end) {
     return TG_OK;
 }
 
+/* It is no part of a step, so it is neither traced nor counted. */
+static tg_status follow_setup(tg_engine *engine) {
+    tg_trace *trace = engine->trace;
+    int64_t bytes = tg_engine_exchanged_bytes(engine);
+    tg_engine_trace(engine, NULL);
+    tg_status status = follow(engine, 0, engine->root_begin);
+    tg_engine_trace(engine, trace);
+    engine->planned_bytes -= tg_engine_exchanged_bytes(engine) - bytes;
+    engine->is_set_up = !tg_engine_has_failed(engine);
+    return status;
+}
+
 tg_status tg_engine_run(tg_engine *engine) {
     atomic_store_explicit(&engine->fault, NULL, memory_order_relaxed);
     tg_task_graph_enter(engine->anchor);
-    tg_status status = follow(engine, 0, engine->instructions.count);
+    tg_status status = engine->is_set_up || engine->root_begin == 0 ? TG_OK : follow_setup(engine);
+    if (status == TG_OK) status = follow(engine, engine->root_begin, engine->instructions.count);
     tg_task_graph_leave(engine->anchor);
     return status;
 }
@@ -228,6 +235,13 @@ static void copy_whole(const tg_engine *engine, int32_t replica, int32_t tensor,
 
 void tg_engine_write(tg_engine *engine, int32_t replica, int32_t tensor, const void *data) {
     copy_whole(engine, replica, tensor, (char *)data, TG_INTO_TENSOR);
+    engine->is_set_up = false;
+}
+
+void tg_engine_write_count(tg_engine *engine, int32_t tensor, int64_t count) {
+    engine->far_count = count;
+    if (tg_storage_has_tensor(&engine->storage, tensor))
+        copy_whole(engine, engine->storage.deal.replicas.first, tensor, (char *)&count, TG_INTO_TENSOR);
 }
 
 void tg_engine_read(const tg_engine *engine, int32_t replica, int32_t tensor, void *out_data) {

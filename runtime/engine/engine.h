@@ -41,9 +41,9 @@ void tg_engine_write_count(tg_engine *engine, int32_t tensor, int64_t count);
  * buffer does nothing. */
 void tg_engine_bind_stream(tg_engine *engine, int32_t stream, void *buffer);
 
-/* Runs the program's root, allocating nothing. It stops at the first host call that fails, or at a vertex's
- * fault, which is TG_FAILED with the layer's name; no step that depends on that vertex runs.
- * Control steps follow replica 0's tensors. */
+/* Runs the program's set-up if it is due, and then its root, allocating nothing. It stops at the first host
+ * call that fails, or at a vertex's fault, which is TG_FAILED with the layer's name; no step that depends on
+ * that vertex runs. Control steps follow replica 0's tensors. */
 tg_status tg_engine_run(tg_engine *engine);
 /* Host calls run in the vertices' floating-point mode, which flushes denormals. One that runs the user's code
  * puts it between these two, which give the thread its own mode back meanwhile. */

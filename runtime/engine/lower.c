@@ -79,11 +79,19 @@ static tg_status lower(tg_line *line, int32_t index, const tg_frame *frame) {
     }
 }
 
+static tg_status lower_program(tg_line *line) {
+    const tg_program *program = line->engine->program;
+    if (program->setup != TG_NONE) TG_TRY(lower(line, program->setup, &outside_calls));
+    TG_TRY(tg_line_end(line));
+    line->engine->root_begin = line->engine->instructions.count;
+    TG_TRY(lower(line, program->root, &outside_calls));
+    return tg_line_end(line);
+}
+
 tg_status tg_engine_lower(tg_engine *engine) {
     tg_line line;
     tg_status status = tg_line_init(&line, engine);
-    if (status == TG_OK) status = lower(&line, engine->program->root, &outside_calls);
-    if (status == TG_OK) status = tg_line_end(&line);
+    if (status == TG_OK) status = lower_program(&line);
     tg_line_release(&line);
     return status;
 }

@@ -42,6 +42,8 @@ struct tg_engine {
     char **streams;
     tg_trace *trace; /* or NULL */
     TG_LIST(tg_instruction) instructions;
+    int32_t root_begin; /* the instructions before it are the set-up's */
+    bool is_set_up;
     tg_heap heap; /* the tasks' contexts */
 
     /* Direct mode: a workspace for each worker, and the room left for vertices that are kept ready. */

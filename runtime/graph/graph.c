@@ -127,11 +127,15 @@ tg_outputs tg_graph_add(tg_graph *graph, const tg_op *op, const void *attributes
     if (node) {
         tg_signature signatures[TG_MAX_OUTPUTS] = {{0}};
         node->output_count = op->infer(graph, node, signatures);
+        bool is_derived = !op->has_effect && !op->updates;
+        for (int i = 0; i < input_count; i++)
+            is_derived &= inputs[i] == TG_NO_VALUE || tg_graph_is_fixed(graph, inputs[i]);
         for (int i = 0; i < node->output_count; i++)
             node->outputs[i] =
                 add_value(graph, (tg_value_info){.type = signatures[i].type,
                                                  .shape = signatures[i].shape,
                                                  .full_precision = signatures[i].full_precision,
+                                                 .is_derived = is_derived,
                                                  .producer = node});
         if (graph->status == TG_OK && !tg_fold(graph, node)) tg_graph_keep(graph, node);
     }
@@ -161,6 +165,11 @@ tg_value tg_graph_storage(const tg_graph *graph, tg_value value) {
 bool tg_graph_is_weight(const tg_graph *graph, tg_value value) {
     tg_role role = tg_graph_info(graph, value)->role;
     return role == TG_ROLE_PARAMETER || role == TG_ROLE_BUFFER || role == TG_ROLE_CONSTANT;
+}
+
+bool tg_graph_is_fixed(const tg_graph *graph, tg_value value) {
+    const tg_value_info *info = tg_graph_info(graph, value);
+    return info->role == TG_ROLE_BUFFER || info->role == TG_ROLE_CONSTANT || info->is_derived;
 }
 
 void tg_graph_keep(tg_graph *graph, tg_node *node) {

@@ -58,6 +58,7 @@ typedef struct tg_value_info {
     int32_t stage;
     int64_t class_count; /* not 0: an integer input whose values must be below this */
     bool full_precision; /* stays f32 under a half --precision: statistics and sums */
+    bool is_derived;     /* computed from nothing but constants and weights that are not trained */
     bool is_packed;      /* a weight stored in `layout`; `shape` is then the packed shape */
     tg_layout layout;
     int32_t stream;       /* of an input or setting */
@@ -137,6 +138,8 @@ const tg_node *tg_graph_made_by(const tg_graph *graph, tg_value value, const tg_
 tg_value tg_graph_storage(const tg_graph *graph, tg_value value);
 /* Whether the value is a parameter, a buffer or a constant. */
 bool tg_graph_is_weight(const tg_graph *graph, tg_value value);
+/* Whether it is a buffer or a constant, or derived from such. Work on it is then seldom repeated. */
+bool tg_graph_is_fixed(const tg_graph *graph, tg_value value);
 
 /* Rewriting. A pass takes the nodes out of the graph, and then keeps each one or builds its replacement. */
 typedef void (*tg_rewrite_fn)(tg_graph *graph, tg_node *node, void *context);

@@ -35,6 +35,13 @@ struct tg_op {
      * taken; it returns the first output's replacement, or TG_NO_VALUE to keep the node as it is. */
     tg_value (*prepare)(tg_graph *graph, const tg_node *node, const tg_target *target);
 
+    /* Optional, for a node that is x * scale + shift, where x is its first input and the other two have one
+     * f32 for each channel. Builds those two, or returns false if this node is not of that form. */
+    bool (*as_affine)(tg_graph *graph, const tg_node *node, tg_value *out_scale, tg_value *out_shift);
+    /* Optional, for a node that is linear in its second input: builds that input for a result whose channels
+     * are each multiplied by their factor, or returns TG_NO_VALUE. */
+    tg_value (*scale_weight)(tg_graph *graph, const tg_node *node, tg_value factors);
+
     /* Builds the gradient of one wanted input, or returns TG_NO_VALUE where it is zero. Activations are asked
      * for first, and their nodes become the stage's I action; nodes built for weights become its W action. */
     tg_value (*gradient)(tg_backward *backward, int input);
@@ -52,6 +59,10 @@ struct tg_op {
      * scratch. */
     bool is_pointwise;
     tg_fusion fusion;
+    /* Where its last two axes are rows and columns, and its results follow only the columns, the vertices
+     * that write an input may take its partial results. Its kernel then gets views of any rank for the
+     * operands that follow the rows: see kernels/simd/row_runs.h. */
+    bool sums_rows;
     bool is_alias;        /* the output is the first input's memory under another shape */
     bool is_transfer;     /* brings its first input through a channel; see runtime/ops/transfer.h */
     bool runs_on_host;    /* see runtime/ops/host.h */

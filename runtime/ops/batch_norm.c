@@ -1,5 +1,5 @@
 /* Batch norm. With the batch's statistics it is two passes over x, and with the running ones it is pointwise
- * arithmetic, which the compiler can run on its producer's blocks. */
+ * arithmetic, which the compiler folds into fixed weights or else runs on its producer's blocks. */
 #include "runtime/ops/arithmetic.h"
 #include "runtime/ops/channel_norm.h"
 #include "runtime/ops/norm.h"
@@ -113,14 +113,24 @@ static int infer(tg_graph *graph, const tg_node *node, tg_signature *out) {
     return 3;
 }
 
+static bool as_affine(tg_graph *graph, const tg_node *node, tg_value *out_scale, tg_value *out_shift) {
+    const tg_batch_norm_attributes *attributes = node->attributes;
+    if (attributes->training) return false;
+    tg_channel_norm_arguments arguments = {.epsilon = attributes->epsilon};
+    tg_outputs line = tg_graph_add(graph, &scale_and_shift_op, &arguments, node->inputs + WEIGHT, 4);
+    *out_scale = line.at[0];
+    *out_shift = line.at[1];
+    return true;
+}
+
 static tg_value prepare(tg_graph *graph, const tg_node *node, const tg_target *target) {
     (void)target;
     const tg_batch_norm_attributes *attributes = node->attributes;
     const tg_value *inputs = node->inputs;
-    if (!attributes->training) {
-        tg_channel_norm_arguments arguments = {.epsilon = attributes->epsilon};
-        tg_outputs line = tg_graph_add(graph, &scale_and_shift_op, &arguments, inputs + WEIGHT, 4);
-        tg_value y = tg_add(graph, tg_multiply(graph, inputs[X], line.at[0]), line.at[1]);
+    tg_value scale = TG_NO_VALUE;
+    tg_value shift = TG_NO_VALUE;
+    if (as_affine(graph, node, &scale, &shift)) {
+        tg_value y = tg_add(graph, tg_multiply(graph, inputs[X], scale), shift);
         return tg_cast(graph, y, tg_graph_type(graph, inputs[X]));
     }
     tg_value moments = tg_moments(graph, inputs[X], 1, 1);
@@ -137,7 +147,8 @@ static tg_value prepare(tg_graph *graph, const tg_node *node, const tg_target *t
 const tg_op tg_op_batch_norm = {.name = "batch_norm",
                                 .attribute_bytes = sizeof(tg_batch_norm_attributes),
                                 .infer = infer,
-                                .prepare = prepare};
+                                .prepare = prepare,
+                                .as_affine = as_affine};
 
 tg_outputs tg_batch_norm(tg_graph *graph, tg_value x, tg_value weight, tg_value bias, tg_value running_mean,
                          tg_value running_variance, const tg_batch_norm_attributes *attributes) {

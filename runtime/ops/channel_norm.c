@@ -104,6 +104,7 @@ static const tg_op moments_op = {.name = "moments",
                                  .attribute_bytes = sizeof(int64_t),
                                  .infer = moments_infer,
                                  .tile = moments_tile,
+                                 .sums_rows = true,
                                  .stops_gradient = true};
 
 static int pool_moments_infer(tg_graph *graph, const tg_node *node, tg_signature *out) {
@@ -149,7 +150,8 @@ static void sums_tile(const tg_graph *graph, const tg_node *node, tg_tiling *til
 static const tg_op sums_op = {.name = "normalize_sums",
                               .attribute_bytes = sizeof(tg_channel_norm_arguments),
                               .infer = sums_infer,
-                              .tile = sums_tile};
+                              .tile = sums_tile,
+                              .sums_rows = true};
 
 static void pool_sums_tile(const tg_graph *graph, const tg_node *node, tg_tiling *tiling) {
     (void)graph;

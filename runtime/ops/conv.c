@@ -209,12 +209,30 @@ static tg_value prepare(tg_graph *graph, const tg_node *node, const tg_target *t
                             tg_reshape(graph, packed, &layer.packed));
 }
 
-const tg_op tg_op_conv = {
-    .name = "conv", .attribute_bytes = sizeof(tg_conv_attributes), .infer = infer, .prepare = prepare};
+/* Within a group, the output's channels lead a convolution's weight, and come second in a transposed one's.
+ */
+static tg_value scale_weight(tg_graph *graph, const tg_node *node, tg_value factors) {
+    const int64_t groups = ((const tg_conv_attributes *)node->attributes)->groups;
+    const tg_shape *weight = tg_graph_shape(graph, node->inputs[1]);
+    const tg_shape split = TG_SHAPE(groups, weight->size[0] / groups, weight->size[1],
+                                    tg_shape_product(weight, 2, weight->rank));
+    const tg_shape spread = node->op == &tg_op_conv ? TG_SHAPE(groups, split.size[1], 1, 1)
+                                                    : TG_SHAPE(groups, 1, split.size[2], 1);
+    const tg_value scaled =
+        tg_multiply(graph, tg_reshape(graph, node->inputs[1], &split), tg_reshape(graph, factors, &spread));
+    return tg_reshape(graph, scaled, weight);
+}
+
+const tg_op tg_op_conv = {.name = "conv",
+                          .attribute_bytes = sizeof(tg_conv_attributes),
+                          .infer = infer,
+                          .prepare = prepare,
+                          .scale_weight = scale_weight};
 const tg_op tg_op_conv_transpose = {.name = "conv_transpose",
                                     .attribute_bytes = sizeof(tg_conv_attributes),
                                     .infer = infer,
-                                    .prepare = prepare};
+                                    .prepare = prepare,
+                                    .scale_weight = scale_weight};
 
 tg_conv_attributes tg_conv_uniform(int64_t stride, int64_t padding) {
     tg_conv_attributes attributes = {.groups = 1};

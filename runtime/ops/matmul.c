@@ -59,8 +59,8 @@ static tg_value prepare(tg_graph *graph, const tg_node *node, const tg_target *t
     tg_matmul_attributes attributes = *(const tg_matmul_attributes *)node->attributes;
     tg_matmul_arguments *flags = &attributes.arguments;
     const tg_shape *weight = tg_graph_shape(graph, node->inputs[1]);
-    if (!tg_graph_is_weight(graph, node->inputs[1]) || weight->rank != 2 || flags->transpose_a ||
-        tg_shape_count(weight) == 0)
+    bool is_reused = tg_graph_is_weight(graph, node->inputs[1]) || tg_graph_is_fixed(graph, node->inputs[1]);
+    if (!is_reused || weight->rank != 2 || flags->transpose_a || tg_shape_count(weight) == 0)
         return TG_NO_VALUE;
     int32_t order[] = {flags->transpose_b, !flags->transpose_b};
     attributes.packed_columns = weight->size[order[1]];
@@ -68,6 +68,14 @@ static tg_value prepare(tg_graph *graph, const tg_node *node, const tg_target *t
     *flags = (tg_matmul_arguments){.packed_b = true};
     tg_value packed = tg_pack(graph, node->inputs[1], order, attributes.panel);
     return TG_APPLY(graph, &tg_op_matmul, &attributes, node->inputs[0], packed);
+}
+
+static tg_value scale_weight(tg_graph *graph, const tg_node *node, tg_value factors) {
+    const tg_matmul_arguments *flags = node->attributes;
+    if (flags->packed_b) return TG_NO_VALUE;
+    if (flags->transpose_b)
+        factors = tg_reshape(graph, factors, &TG_SHAPE(tg_graph_shape(graph, factors)->size[0], 1));
+    return tg_multiply(graph, node->inputs[1], factors);
 }
 
 static tg_value packed_gradient(tg_backward *backward, int input) {
@@ -119,6 +127,8 @@ static void measure(const tg_tiling *tiling, const int64_t *block, tg_work *work
         work->operations = batch * (STORE_OPERATIONS * m * n + (for_b + 2 * COPY_OPERATIONS) * k * n / 2 +
                                     COPY_OPERATIONS * m * k);
     }
+    /* Only one slab's depth of A and B is in use at a time. */
+    work->passing_bytes = sizeof(float) * (m + n) * (batch * k - fmin(k, TG_MATMUL_SLAB_DEPTH));
     work->scratch_bytes = tg_matmul_scratch_bytes(flags, last[1], last[0], last[2]);
 }
 
@@ -142,7 +152,7 @@ static void choose_kernel(const tg_graph *graph, const product *sizes, tg_tiling
     flags->in_bf16 = tiling->target->multiplies_bf16 && sizes->m >= FEWEST_ROWS_TO_REPAY_PAIRING &&
                      (graph->precision == TG_BF16 || tg_graph_type(graph, a->value) == TG_BF16);
     flags->copy_a = !flags->in_bf16 && flags->transpose_a && tiling->target->is_host &&
-                    tg_matmul_should_copy_a(sizes->m, sizes->n);
+                    tg_matmul_should_copy_a(sizes->m, sizes->n, tiling->target->panel_width);
     a->takes = tiling->operands[TG_MATMUL_B].takes = flags->in_bf16 ? TG_TAKES_BF16 : 0;
     tiling->kernel = flags->in_bf16 ? &tg_kernel_matmul_bf16 : &tg_kernel_matmul;
 }
@@ -174,6 +184,7 @@ const tg_op tg_op_matmul = {.name = "matmul",
                             .attribute_bytes = sizeof(tg_matmul_attributes),
                             .infer = infer,
                             .prepare = prepare,
+                            .scale_weight = scale_weight,
                             .gradient = gradient,
                             .tile = tile};
 

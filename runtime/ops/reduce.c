@@ -111,21 +111,21 @@ static tg_value zero(tg_graph *graph, tg_dtype type) {
     return tg_graph_scalar(graph, type, 0);
 }
 
-#define REDUCTION(name_, gradient_, ...)                                                                     \
+#define REDUCTION(name_, gradient_, sums_rows_, ...)                                                         \
     {                                                                                                        \
         .name = #name_, .attribute_bytes = sizeof(tg_shape), .infer = infer, .gradient = (gradient_),        \
-        .tile = tile, .function = &(const reduction) {                                                       \
+        .tile = tile, .sums_rows = (sums_rows_), .function = &(const reduction) {                            \
             &tg_kernel_##name_, __VA_ARGS__                                                                  \
         }                                                                                                    \
     }
 
-const tg_op tg_op_sum = REDUCTION(sum, sum_gradient, &tg_kernel_integer_sum, 1, true, zero);
+const tg_op tg_op_sum = REDUCTION(sum, sum_gradient, true, &tg_kernel_integer_sum, 1, true, zero);
 static const tg_op sum_of_squares_op =
-    REDUCTION(sum_of_squares, sum_of_squares_gradient, NULL, 1, true, zero);
+    REDUCTION(sum_of_squares, sum_of_squares_gradient, false, NULL, 1, true, zero);
 static const tg_op largest_op =
-    REDUCTION(largest, extreme_gradient, &tg_kernel_integer_largest, 2, false, tg_lowest_value);
+    REDUCTION(largest, extreme_gradient, false, &tg_kernel_integer_largest, 2, false, tg_lowest_value);
 static const tg_op smallest_op =
-    REDUCTION(smallest, extreme_gradient, &tg_kernel_integer_smallest, 2, false, tg_highest_value);
+    REDUCTION(smallest, extreme_gradient, false, &tg_kernel_integer_smallest, 2, false, tg_highest_value);
 
 static tg_value reduce_to(tg_graph *graph, const tg_op *op, tg_value x, const tg_shape *shape) {
     const reduction *kind = op->function;

@@ -112,6 +112,10 @@ tg_status tg_sites_find(const tg_compilation *compiled, tg_heap *heap, tg_step_s
     if (!self.sites || !self.by_name) return TG_NO_MEMORY;
     for (int32_t l = 0; l < count; l++) self.by_name[l] = (named_layer){layers[l].name, l};
     qsort(self.by_name, (size_t)count, sizeof *self.by_name, compare_layers);
+    const tg_step *setup = &compiled->program.steps.items[compiled->program.setup];
+    place_steps(&self, compiled->program.setup, TG_PHASE_BEGIN, TG_NONE);
+    for (int32_t c = 0; c < setup->child_count; c++) self.sites[setup->children[c]].runs = 0;
+    self.layer = 0;
     place_steps(&self, compiled->begin, TG_PHASE_BEGIN, TG_NONE);
     for (int32_t first = 0, last = 0; last < count; last++) {
         if (last + 1 < count && layers[last + 1].stage == layers[last].stage) continue;

@@ -6,6 +6,7 @@
 #include "runtime/ops/arithmetic.h"
 #include "runtime/ops/conv.h"
 #include "runtime/ops/conv_pass.h"
+#include "runtime/ops/norm.h"
 #include "tests/support/check.h"
 #include "tests/support/graph_check.h"
 
@@ -178,6 +179,74 @@ TEST(transposed_layers_in_single_and_half_precision) {
     }
 }
 
+/* A layer with a bias, a batch norm, and then a product with another input, whose gradient the norm sums. */
+enum { NORM_BIAS = 2, FACTOR, GAIN, OFFSET, RUNNING_MEAN, RUNNING_VARIANCE, NORMED_INPUTS };
+typedef struct normed_layer {
+    layer layer;
+    bool is_frozen;
+} normed_layer;
+
+static void normed_reference(const double *const *inputs, double *out, const void *context) {
+    const normed_layer *n = context;
+    const tg_shape result = result_shape(&n->layer);
+    const int64_t channels = result.size[result.rank - 1];
+    const int64_t count = tg_shape_count(&result);
+    const double share = (double)channels / (double)count;
+    reference(inputs, out, &n->layer);
+    for (int64_t c = 0; c < channels; c++) {
+        double mean = n->is_frozen ? inputs[RUNNING_MEAN][c] : 0;
+        double variance = n->is_frozen ? pow(inputs[RUNNING_VARIANCE][c], 2) : 0;
+        for (int64_t i = c; i < count; i += channels) out[i] += inputs[NORM_BIAS][c];
+        for (int64_t i = c; !n->is_frozen && i < count; i += channels) mean += out[i] * share;
+        for (int64_t i = c; !n->is_frozen && i < count; i += channels)
+            variance += pow(out[i] - mean, 2) * share;
+        for (int64_t i = c; i < count; i += channels)
+            out[i] = ((out[i] - mean) / sqrt(variance + 0.5) * inputs[GAIN][c] + inputs[OFFSET][c]) *
+                     inputs[FACTOR][i];
+    }
+}
+
+static tg_value build_normed(tg_graph *graph, const tg_value *inputs, const void *context) {
+    const normed_layer *n = context;
+    const tg_value variance = tg_multiply(graph, inputs[RUNNING_VARIANCE], inputs[RUNNING_VARIANCE]);
+    const tg_value y = tg_add(graph, build(graph, inputs, &n->layer), inputs[NORM_BIAS]);
+    const tg_outputs normed = tg_batch_norm(
+        graph, y, inputs[GAIN], inputs[OFFSET], n->is_frozen ? inputs[RUNNING_MEAN] : TG_NO_VALUE,
+        n->is_frozen ? variance : TG_NO_VALUE,
+        &(tg_batch_norm_attributes){.epsilon = 0.5F, .training = !n->is_frozen});
+    return tg_multiply(graph, normed.at[0], inputs[FACTOR]);
+}
+
+/* A frozen norm is folded into the weight, and a training one's sums are taken in its neighbours' vertices.
+ */
+TEST(random_layers_before_a_batch_norm) {
+    tg_random random = {.key = 2};
+    for (uint64_t checked = 0; checked < 32;) {
+        normed_layer n = {random_layer(&random, checked % 2), checked / 2 % 2};
+        n.layer.has_epilogue = false;
+        if (!n.is_frozen) n.layer.x.size[0] += 6;
+        const tg_shape result = result_shape(&n.layer);
+        if (!tg_shape_is_valid(&result) || tg_shape_count(&result) == 0 || tg_shape_count(&result) > 8000)
+            continue;
+        const tg_role role = n.is_frozen ? TG_ROLE_BUFFER : TG_ROLE_PARAMETER;
+        const check_input each = {TG_F32, TG_SHAPE(result.size[result.rank - 1]), .role = role};
+        const check_input statistic = {TG_F32, each.shape, .role = TG_ROLE_BUFFER};
+        check_graph(&(graph_case){{{TG_F32, n.layer.x, .data = NULL},
+                                   {TG_F32, n.layer.weight, .role = role},
+                                   each,
+                                   {TG_F32, result, .data = NULL},
+                                   each,
+                                   each,
+                                   statistic,
+                                   statistic},
+                                  NORMED_INPUTS,
+                                  build_normed,
+                                  normed_reference,
+                                  &n,
+                                  .seed = checked++});
+    }
+}
+
 static tg_value add_layer(tg_graph *graph, const layer *l) {
     tg_graph_init(graph, 1);
     const tg_value x = tg_graph_source(graph, TG_ROLE_INPUT, "x", l->type, &l->x);
@@ -244,6 +313,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_layers),
         cmocka_unit_test(common_layers),
+        cmocka_unit_test(random_layers_before_a_batch_norm),
         cmocka_unit_test(transposed_layers_in_single_and_half_precision),
         cmocka_unit_test(winograd_is_chosen_where_it_saves_work),
         cmocka_unit_test(bad_layers_are_refused),
