@@ -8,6 +8,7 @@
 
 #include "runtime/compile/compile.h"
 #include "tegula/tegula.h"
+#include "tests/fuzz/mutate.h"
 
 static void touch_arrays(const tg_dataset *data) {
     for (int32_t i = 0; i < tg_dataset_count(data); i++) {
@@ -36,9 +37,35 @@ static void read_table(const char *path) {
     read_data(path, "last");
 }
 
+/* As --resume does, into the model of the stored checkpoint. */
+static void resume(const tg_checkpoint *checkpoint, const tg_machine_options *machine) {
+    tg_options options = *tg_checkpoint_options(checkpoint);
+    options.machine = machine;
+    tg_model *model = NULL;
+    tg_executor *executor = NULL;
+    if (tg_model_open("tiny:width=3,classes=2", 0, &model) != TG_OK) abort();
+    if (tg_executor_create(model, &options, NULL, &executor) == TG_OK) {
+        tg_checkpoint_compare(checkpoint, executor);
+        tg_checkpoint_restore(checkpoint, executor);
+    }
+    tg_executor_destroy(executor);
+    tg_model_destroy(model);
+}
+
+/* Offline, since a file may rightly ask for devices with more memory than a fuzzer is allowed. */
 static void read_checkpoint(const char *path) {
+    tg_machine_options machine;
+    tg_machine_options_init(&machine);
+    machine.offline = true;
+    tg_model *model = NULL;
+    tg_executor *executor = NULL;
     tg_checkpoint *checkpoint = NULL;
-    if (tg_checkpoint_open(path, &checkpoint) == TG_OK) tg_checkpoint_close(checkpoint);
+    if (tg_executor_load(path, &machine, &model, &executor) != TG_OK &&
+        tg_checkpoint_open(path, &checkpoint) == TG_OK)
+        resume(checkpoint, &machine);
+    tg_checkpoint_close(checkpoint);
+    tg_executor_destroy(executor);
+    tg_model_destroy(model);
 }
 
 /* Most of a model is checked only by compiling it. */
@@ -88,25 +115,28 @@ static void read_target(const char *path) {
 static void read_tree(const char *path) {
     tg_layer *tree = tg_layer_chain(
         TG_LAYERS(tg_layer_linear(3, TG_INFER), tg_layer_dropout(0), tg_layer_linear(2, TG_INFER)));
-    tg_layer_load(tree, path);
+    tg_array x = {NULL, TG_F32, TG_SHAPE(1, 4), (float[4]){0}};
+    tg_array y;
+    if (tg_layer_load(tree, path) == TG_OK) tg_layer_output_shape(tree, &x, &y);
     tg_layer_release(tree);
 }
 
 static const struct {
     const char *name, *file;
     void (*read)(const char *path);
+    void (*mutate)(input *file);
 } readers[] = {
-    {"idx", "input", read_arrays},
-    {"npy", "input.npy", read_arrays},
-    {"npz", "input.npz", read_arrays},
-    {"safetensors", "input.safetensors", read_arrays},
-    {"table", "input.csv", read_table},
-    {"checkpoint", "input.safetensors", read_checkpoint},
-    {"onnx", "input.onnx", read_onnx},
-    {"schedule", "input.csv", read_schedule},
-    {"costs", "input.json", read_costs},
-    {"target", "input.json", read_target},
-    {"tree", "input.safetensors", read_tree},
+    {"idx", "input", read_arrays, mutate_gzipped},
+    {"npy", "input.npy", read_arrays, mutate_gzipped},
+    {"npz", "input.npz", read_arrays, mutate_zip},
+    {"safetensors", "input.safetensors", read_arrays, mutate_safetensors},
+    {"table", "input.csv", read_table, mutate_gzipped},
+    {"checkpoint", "input.safetensors", read_checkpoint, mutate_checkpoint},
+    {"onnx", "input.onnx", read_onnx, mutate_onnx},
+    {"schedule", "input.csv", read_schedule, mutate_bytes},
+    {"costs", "input.json", read_costs, mutate_json},
+    {"target", "input.json", read_target, mutate_json},
+    {"tree", "input.safetensors", read_tree, mutate_tree},
 };
 
 static int chosen = -1;
@@ -136,4 +166,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         abort();
     readers[chosen].read(readers[chosen].file);
     return 0;
+}
+
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed) {
+    input file = {.size = size, .capacity = max_size};
+    file.bytes = data;
+    srandom(seed);
+    readers[chosen].mutate(&file);
+    return file.size;
 }
