@@ -1,5 +1,6 @@
 #include "base/alloc.h"
 
+#include <malloc.h>
 #include <stdalign.h>
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -8,12 +9,18 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "base/room.h"
 #include "base/size.h"
 
 enum { HUGE_PAGE = 2 << 20, SMALL_PAGE = 4096, HEAP_CHUNK = 32 << 10 };
 
 static _Atomic int64_t allocation_count;
 static _Atomic int64_t failing_allocation;
+
+/* Asking how much room is left takes system calls, so it is done once in this many bytes, and for that many
+ * more than are wanted. */
+enum { UNCHECKED_BYTES = 8 << 20 };
+static _Atomic int64_t unchecked_bytes;
 
 int64_t tg_alloc_count(void) {
     return atomic_load_explicit(&allocation_count, memory_order_relaxed);
@@ -23,26 +30,37 @@ void tg_alloc_fail_at(int64_t number) {
     atomic_store_explicit(&failing_allocation, number, memory_order_relaxed);
 }
 
-static bool may_allocate(size_t bytes) {
-    int64_t number = atomic_fetch_add_explicit(&allocation_count, 1, memory_order_relaxed) + 1;
-    return number != atomic_load_explicit(&failing_allocation, memory_order_relaxed) && bytes < SIZE_MAX / 4;
-}
-
 static void *refuse(double bytes) {
     tg_set_error("out of memory: could not allocate %.0f bytes; use a smaller model or batch", bytes);
     return NULL;
 }
 
+static int64_t add_to(_Atomic int64_t *counter, int64_t amount) {
+    return atomic_fetch_add_explicit(counter, amount, memory_order_relaxed) + amount;
+}
+
+/* Sets the message if not. */
+static bool may_allocate(size_t bytes) {
+    if (add_to(&allocation_count, 1) == atomic_load_explicit(&failing_allocation, memory_order_relaxed) ||
+        bytes >= SIZE_MAX / 4)
+        return refuse((double)bytes) != NULL;
+    if (add_to(&unchecked_bytes, tg_min((int64_t)bytes, UNCHECKED_BYTES)) < UNCHECKED_BYTES) return true;
+    atomic_store_explicit(&unchecked_bytes, 0, memory_order_relaxed);
+    return tg_room_check((double)bytes + UNCHECKED_BYTES) == TG_OK;
+}
+
 void *tg_alloc(size_t count, size_t size) {
     size_t bytes = 0;
     void *memory = NULL;
-    if (__builtin_mul_overflow(count, size, &bytes) || !may_allocate(bytes) ||
-        posix_memalign(&memory, TG_CACHE_LINE, bytes ? bytes : 1) != 0)
-        return refuse((double)count * (double)size);
+    if (__builtin_mul_overflow(count, size, &bytes)) return refuse((double)count * (double)size);
+    if (!may_allocate(bytes)) return NULL;
+    if (posix_memalign(&memory, TG_CACHE_LINE, bytes ? bytes : 1) != 0) return refuse((double)bytes);
+    tg_room_take((int64_t)malloc_usable_size(memory));
     return memset(memory, 0, bytes);
 }
 
 void tg_free(void *memory) {
+    tg_room_take(-(int64_t)malloc_usable_size(memory));
     free(memory);
 }
 
@@ -57,11 +75,12 @@ static size_t mapped_bytes(size_t bytes) {
 }
 
 void *tg_alloc_pages(size_t bytes) {
-    if (!may_allocate(bytes)) return refuse((double)bytes);
+    if (!may_allocate(bytes)) return NULL;
     size_t kept = mapped_bytes(bytes);
     size_t slack = kept >= HUGE_PAGE ? HUGE_PAGE : 0;
     char *mapping = mmap(NULL, kept + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED) return refuse((double)bytes);
+    tg_room_take((int64_t)kept);
     if (!slack) return mapping;
     size_t head = (HUGE_PAGE - (uintptr_t)mapping % HUGE_PAGE) % HUGE_PAGE;
     if (head) munmap(mapping, head);
@@ -71,7 +90,9 @@ void *tg_alloc_pages(size_t bytes) {
 }
 
 void tg_free_pages(void *memory, size_t bytes) {
-    if (memory) munmap(memory, mapped_bytes(bytes));
+    if (!memory) return;
+    tg_room_take(-(int64_t)mapped_bytes(bytes));
+    munmap(memory, mapped_bytes(bytes));
 }
 
 bool tg_list_reserve(void *items_pointer, int32_t count, int32_t *capacity, size_t item_bytes) {

@@ -100,8 +100,8 @@ static tg_status dispatch(int argc, char **argv) {
 static int exit_status_of(tg_status status) {
     if (status == TG_OK) return EXIT_DONE;
     if (status == TG_STOPPED) return EXIT_STOPPED;
-    bool is_bad_input = status == TG_INVALID || status == TG_UNSUPPORTED || status == TG_DOES_NOT_FIT;
-    return is_bad_input ? EXIT_BAD_INPUT : EXIT_FAILED;
+    bool is_too_large = status == TG_DOES_NOT_FIT || status == TG_NO_MEMORY;
+    return status == TG_INVALID || status == TG_UNSUPPORTED || is_too_large ? EXIT_BAD_INPUT : EXIT_FAILED;
 }
 
 int main(int argc, char **argv) {

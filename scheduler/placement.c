@@ -2,8 +2,8 @@
 
 #include <math.h>
 
+#include "base/cgroup.h"
 #include "base/size.h"
-#include "scheduler/cgroup.h"
 #include "scheduler/topology.h"
 
 static _Atomic int32_t process_place, process_count = 1;

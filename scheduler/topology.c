@@ -5,8 +5,8 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "base/room.h"
 #include "base/size.h"
-#include "scheduler/cgroup.h"
 
 enum { COMMON_L1 = 32 << 10, COMMON_L2 = 512 << 10, COMMON_L3 = 8 << 20 };
 
@@ -55,7 +55,6 @@ static void discover(void) {
     }
     this_topology = topology;
     this_machine = tg_machine_of(topology);
-    this_machine.memory_limit_bytes = tg_min(this_machine.memory_bytes, tg_cgroup_read("").memory_bytes);
 }
 
 tg_status tg_machine_topology(hwloc_topology_t *out_topology) {
@@ -71,5 +70,6 @@ tg_status tg_machine_describe(tg_machine *out) {
     hwloc_topology_t topology = NULL;
     TG_TRY(tg_machine_topology(&topology));
     *out = this_machine;
+    out->memory_limit_bytes = tg_min(out->memory_bytes, tg_room_limit());
     return TG_OK;
 }

@@ -120,8 +120,8 @@ static tg_status start_writing(void *context) {
     TG_TRY(tg_image_describe(image, executor, ((request *)context)->note));
     checkpointer->failure.text[0] = '\0';
     checkpointer->syncing = checkpointer->synced_first;
-    /* A snapshot would put every rank's state in this one's memory. */
-    if (executor->deal.ranks) {
+    /* A snapshot would put every rank's state in this one's memory, and one's own may not fit twice. */
+    if (executor->deal.ranks || !tg_image_snapshot_fits(image)) {
         write_image(checkpointer);
         return outcome(checkpointer);
     }

@@ -54,6 +54,7 @@ typedef struct tg_image {
 tg_status tg_image_describe(tg_image *image, tg_executor *executor, const char *note);
 /* Adds a tensor, under a copy of its name. The elements must last until the image is written. */
 tg_status tg_image_add(tg_image *image, const tg_array *array);
+bool tg_image_snapshot_fits(const tg_image *image);
 /* Copies the state as it lies, after which the image needs neither the executor nor the model. */
 tg_status tg_image_snapshot(tg_image *image);
 /* One tensor at a time, so it needs no more memory than the largest. */

@@ -7,6 +7,7 @@
 
 #include "base/bulk.h"
 #include "base/file.h"
+#include "base/room.h"
 #include "runtime/checkpoint/file.h"
 #include "runtime/checkpoint/identity.h"
 #include "runtime/formats/arrays.h"
@@ -91,10 +92,21 @@ static tg_status reserve(tg_image_pages *pages, int64_t bytes) {
     return pages->memory ? TG_OK : TG_NO_MEMORY;
 }
 
-tg_status tg_image_snapshot(tg_image *image) {
+static int64_t snapshot_bytes(const tg_image *image) {
     int64_t bytes = 0;
     for (int32_t i = 0; i < image->arrays.count; i++) bytes += snapshot_bytes_of(image, i);
-    TG_TRY(reserve(&image->snapshot, bytes));
+    return bytes;
+}
+
+/* Twice its size leaves room to unpack any tensor, and for what training has still to take. */
+bool tg_image_snapshot_fits(const tg_image *image) {
+    int64_t bytes = snapshot_bytes(image);
+    return (image->snapshot.memory && bytes <= image->snapshot.bytes) ||
+           tg_room_check(2 * (double)bytes) == TG_OK;
+}
+
+tg_status tg_image_snapshot(tg_image *image) {
+    TG_TRY(reserve(&image->snapshot, snapshot_bytes(image)));
     void *memory = image->snapshot.memory;
     for (int32_t i = 0; i < image->arrays.count; i++) {
         tg_array *array = &image->arrays.items[i];

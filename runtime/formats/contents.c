@@ -39,8 +39,12 @@ tg_status tg_contents_allocate(tg_contents *contents, int64_t bytes, void **out_
 
 tg_status tg_contents_map(tg_contents *contents, int descriptor, int64_t bytes, const uint8_t **out_memory) {
     void *memory = mmap(NULL, (size_t)bytes, PROT_READ, MAP_PRIVATE, descriptor, 0);
-    if (memory == MAP_FAILED)
-        return tg_fail(errno == ENOMEM ? TG_NO_MEMORY : TG_IO_ERROR, "cannot map it: %s", strerror(errno));
+    if (memory == MAP_FAILED && errno == ENOMEM)
+        return tg_fail(TG_NO_MEMORY,
+                       "cannot map its %" PRId64
+                       " MiB: they take no memory, but count against ulimit -v; raise that",
+                       bytes >> 20);
+    if (memory == MAP_FAILED) return tg_fail(TG_IO_ERROR, "cannot map it: %s", strerror(errno));
     *out_memory = memory;
     return keep_block(contents, (tg_contents_block){memory, (size_t)bytes, true});
 }

@@ -1,4 +1,4 @@
-#include "scheduler/cgroup.h"
+#include "base/cgroup.h"
 
 #include <limits.h>
 #include <math.h>

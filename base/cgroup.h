@@ -1,6 +1,6 @@
 /* The limits that Linux control groups, version 1 or 2, put on this process. */
-#ifndef TG_SCHEDULER_CGROUP_H
-#define TG_SCHEDULER_CGROUP_H
+#ifndef TG_BASE_CGROUP_H
+#define TG_BASE_CGROUP_H
 
 #include <stdint.h>
 

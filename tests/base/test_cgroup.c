@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "scheduler/cgroup.h"
+#include "base/cgroup.h"
 #include "tests/support/check.h"
 
 static char root[64];
