@@ -104,6 +104,19 @@ static void sweep(search *self, const tg_split *whole) {
     fill_rounds(self);
 }
 
+/* Later passes visit every vertex, which for absurd sizes would take hours before they were refused. */
+static bool is_worth_more_vertices(const search *self) {
+    enum { MOST_VERTICES = 1 << 17, HOPELESS_DEVICES = 16 };
+    double device_bytes = (double)self->target->tile_bytes * self->target->tile_count;
+    for (int32_t i = 0; i < self->recipe->operand_count; i++) {
+        const tg_operand *operand = &self->recipe->operands[i];
+        if (operand->tensor != TG_NONE &&
+            (double)tg_shape_bytes(&operand->cover.shape, operand->type) > HOPELESS_DEVICES * device_bytes)
+            return false;
+    }
+    return self->most_vertices <= MOST_VERTICES;
+}
+
 /* More vertices are allowed for as long as that helps: to fit, or to stay in cache. */
 static void find_best(search *self) {
     tg_split whole;
@@ -122,7 +135,7 @@ static void find_best(search *self) {
             return;
         }
         bool presses = after->excess > 1 || 2 * after->vertex_count > self->most_vertices;
-        if (!presses || !tg_split_is_better(after, &before) || self->most_vertices > INT32_MAX / 64) return;
+        if (!presses || !tg_split_is_better(after, &before) || !is_worth_more_vertices(self)) return;
         self->most_vertices *= 8;
     }
 }

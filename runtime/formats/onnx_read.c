@@ -206,12 +206,6 @@ static tg_status read_model(const char *path, tg_network *network) {
         TG_TRY(tg_contents_add_metadata(&network->memory, text_or_empty(model->metadata_props[i]->key),
                                         text_or_empty(model->metadata_props[i]->value)));
 
-    for (size_t i = 0; i < model->n_metadata_props; i++) {
-        const Onnx__StringStringEntryProto *entry = model->metadata_props[i];
-        TG_TRY(tg_contents_add_metadata(&network->memory, text_or_empty(entry->key),
-                                        text_or_empty(entry->value)));
-    }
-
     reader from = {network, &network->memory.heap, {path, &network->memory, NULL}};
     TG_TRY(read_graph(&from, model->graph));
     tg_status status = tg_network_check_operators(network);

@@ -6,6 +6,11 @@
 /* Larger results are computed on the devices, so that planning a large model needs little memory. */
 enum { LARGEST_FOLDED_BYTES = 16 << 20 };
 
+/* So is what follows once a graph has had this much folded, since a small file can ask for any amount. Slight
+ * nodes are folded even then: they compute shapes, which must be known. */
+static const double MOST_BYTES = 0x1p28, MOST_OPERATIONS = 0x1p32;
+enum { SLIGHT_BYTES = 256, SLIGHT_OPERATIONS = 4096 };
+
 static bool is_foldable(const tg_graph *graph, const tg_node *node) {
     const tg_op *op = node->op;
     if (op->has_effect || op->updates || op->prepare || !(op->tile || op->is_alias)) return false;
@@ -69,10 +74,30 @@ static void evaluate(tg_graph *graph, const tg_tiling *tiling) {
     tg_heap_release(&memory);
 }
 
+static bool take_from_budget(tg_graph *graph, const tg_node *node, const tg_tiling *tiling) {
+    double bytes = 0;
+    for (int i = 0; i < node->output_count; i++)
+        bytes += (double)tg_shape_bytes(tg_graph_shape(graph, node->outputs[i]),
+                                        tg_graph_type(graph, node->outputs[i]));
+    if (bytes == 0) return true;
+    tg_cell cell;
+    tg_grid_cell(&tiling->grid, 0, &cell);
+    tg_work work = tg_tiling_work(tiling, cell.box.end);
+    bytes += (double)work.scratch_bytes;
+    double operations = work.flops + work.operations;
+    if ((bytes > SLIGHT_BYTES && graph->folded_bytes + bytes > MOST_BYTES) ||
+        (operations > SLIGHT_OPERATIONS && graph->folded_operations + operations > MOST_OPERATIONS))
+        return false;
+    graph->folded_bytes += bytes;
+    graph->folded_operations += operations;
+    return true;
+}
+
 static bool compute_outputs(tg_graph *graph, const tg_node *node) {
     static const tg_target any_target = {.panel_width = 16};
     tg_tiling tiling;
     tg_tiling_describe(graph, node, &any_target, &tiling);
+    if (!take_from_budget(graph, node, &tiling)) return false;
     int64_t total = 0;
     for (int i = 0; i < node->output_count; i++) {
         tg_value_info *info = graph->values.items[node->outputs[i]];

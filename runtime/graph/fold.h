@@ -4,8 +4,8 @@
 
 #include "runtime/graph/graph.h"
 
-/* Turns the node's outputs into constants, if its inputs are and the results are small. Returns whether it
- * did. */
+/* Turns the node's outputs into constants, if its inputs are and the results and the work are small.
+ * Returns whether it did. */
 bool tg_fold(tg_graph *graph, tg_node *node);
 
 #endif

@@ -7,6 +7,9 @@
 #include "runtime/graph/fold.h"
 #include "runtime/graph/op.h"
 
+/* A few nodes of a file can stand for very many, as a Split does. */
+enum { MOST_VALUES = 1 << 20 };
+
 void tg_graph_init(tg_graph *graph, int32_t replica_count) {
     *graph = (tg_graph){
         .replica_count = replica_count, .random_state = TG_NO_VALUE, .layer = "", .phase = TG_PHASE_FORWARD};
@@ -58,6 +61,9 @@ static tg_value add_value(tg_graph *graph, tg_value_info info) {
         return tg_graph_fail(graph, TG_INVALID,
                              "a tensor of shape %s is negative or too large; use smaller sizes",
                              tg_shape_text(&info.shape).text);
+    if (graph->values.count == MOST_VALUES)
+        return tg_graph_fail(graph, TG_INVALID,
+                             "the graph passes the limit of %d tensors; use a smaller model", MOST_VALUES);
     info.stage = graph->stage;
     info.replacement = TG_NO_VALUE;
     tg_value_info *copy = allocated(graph, tg_heap_copy(&graph->heap, &info, sizeof info));

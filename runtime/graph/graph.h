@@ -82,6 +82,7 @@ typedef struct tg_graph {
     tg_dtype precision; /* what f32 activations may be rounded to */
     tg_value random_state;
     int32_t random_streams;
+    double folded_bytes, folded_operations; /* so far */
     /* Given to the nodes that are added. `layer` also prefixes error messages, and must outlive the graph. */
     const char *layer;
     int32_t stage;

@@ -7,7 +7,7 @@
 #include "runtime/network/message.h"
 #include "runtime/ops/arithmetic.h"
 
-enum { MOST_NUMBERS = 1 << 20 };
+enum { MOST_NUMBERS = 1 << 20, MOST_ALLOCATED_BYTES = 256 << 20 };
 
 tg_status tg_lowering_init(tg_lowering *lowering, const tg_network *network, tg_mode mode, tg_graph *graph) {
     int64_t spare = 0;
@@ -40,6 +40,12 @@ tg_dtype tg_lower_type(tg_lowering *lowering, tg_dtype type) {
 }
 
 void *tg_lower_allocate(tg_lowering *lowering, int64_t count, size_t size) {
+    lowering->allocated_bytes += (double)count * (double)size;
+    if (lowering->allocated_bytes > MOST_ALLOCATED_BYTES)
+        tg_graph_fail(lowering->graph, TG_UNSUPPORTED,
+                      "the model's ranges, lists and converted constants pass the limit of %d MiB; make them "
+                      "inputs or f32 initialisers",
+                      MOST_ALLOCATED_BYTES >> 20);
     if (tg_lower_failed(lowering)) return NULL;
     void *memory = tg_heap_alloc(&lowering->graph->heap, (size_t)count, size);
     tg_graph_check(lowering->graph, memory ? TG_OK : TG_NO_MEMORY);

@@ -23,6 +23,7 @@ struct tg_lowering {
     const tg_network *network;
     tg_mode mode;
     tg_lowered *values;
+    double allocated_bytes;
 
     const tg_network_node *node;
     uint32_t axes; /* set by `lower` for tg_follow_others: the axes that the node works along, as bits */
