@@ -62,6 +62,16 @@ static int32_t next_character(decoder *d) {
     return d->encoding == WINDOWS_1252 ? next_windows_1252(d) : next_utf16(d);
 }
 
+/* Steps over printable ASCII, which is most of any file and needs no decoding. */
+static int64_t skip_plain(decoder *d) {
+    if (d->encoding == UTF16_LITTLE || d->encoding == UTF16_BIG) return 0;
+    const uint8_t *start = d->at;
+    const uint8_t *at = start;
+    while (at < d->end && *at >= ' ' && *at < 0x80) at++;
+    d->at = at;
+    return at - start;
+}
+
 /* Without a mark, UTF-16 shows itself by the zero in its first character, which is nearly always ASCII. */
 static encoding detect(const uint8_t *bytes, int64_t count) {
     if (count >= 2 && ((bytes[0] == 0xFF && bytes[1] == 0xFE) || (bytes[0] && !bytes[1])))
@@ -69,7 +79,7 @@ static encoding detect(const uint8_t *bytes, int64_t count) {
     if (count >= 2 && ((bytes[0] == 0xFE && bytes[1] == 0xFF) || (!bytes[0] && bytes[1]))) return UTF16_BIG;
     if (count >= 3 && memcmp(bytes, "\xEF\xBB\xBF", 3) == 0) return UTF8;
     for (decoder d = {UTF8, bytes, bytes + count}; d.at < d.end;)
-        if (next_utf8(&d) == MALFORMED) return WINDOWS_1252;
+        if (!skip_plain(&d) && next_utf8(&d) == MALFORMED) return WINDOWS_1252;
     return UTF8;
 }
 
@@ -89,6 +99,13 @@ static tg_status transcode(decoder d, tg_text *text) {
     int64_t line = 1;
     text->length = 0;
     for (int32_t previous = 0, code = 0; d.at < d.end; previous = code) {
+        int64_t plain = skip_plain(&d);
+        if (plain) {
+            if (text->bytes) memcpy(text->bytes + text->length, d.at - plain, (size_t)plain);
+            text->length += plain;
+            code = d.at[-1];
+            continue;
+        }
         code = next_character(&d);
         if (code == MALFORMED || code == 0)
             return tg_fail(TG_INVALID, "line %" PRId64 " is not text, or is cut off; save the file as UTF-8",
@@ -109,15 +126,20 @@ tg_status tg_text_decode(const void *bytes, int64_t count, tg_text *out_text) {
     return out_text->bytes ? transcode(d, out_text) : TG_NO_MEMORY;
 }
 
+typedef struct buffer {
+    char *bytes;
+    int64_t length, capacity;
+} buffer;
+
 /* A stream may have no size, so the buffer grows until a read leaves room in it. */
-static tg_status pull_all(tg_pull pull, void *stream, int64_t size, int64_t max_bytes, tg_text *raw) {
+static tg_status pull_all(tg_pull pull, void *stream, int64_t size, int64_t max_bytes, buffer *raw) {
     for (; size <= max_bytes; size = raw->length) {
         int64_t capacity = tg_min(size + raw->length + FIRST_READ_BYTES, max_bytes + 1);
-        char *larger = TG_NEW(char, capacity);
+        char *larger = tg_alloc_pages((size_t)capacity);
         if (!larger) return TG_NO_MEMORY;
         if (raw->length) memcpy(larger, raw->bytes, (size_t)raw->length);
-        tg_free(raw->bytes);
-        raw->bytes = larger;
+        tg_free_pages(raw->bytes, (size_t)raw->capacity);
+        *raw = (buffer){larger, raw->length, capacity};
         int64_t pulled = 0;
         TG_TRY(pull(stream, larger + raw->length, capacity - raw->length, &pulled));
         raw->length += pulled;
@@ -128,10 +150,10 @@ static tg_status pull_all(tg_pull pull, void *stream, int64_t size, int64_t max_
 
 tg_status tg_text_gather(tg_pull pull, void *stream, int64_t size, int64_t max_bytes, tg_text *out_text) {
     *out_text = (tg_text){0};
-    tg_text raw = {0};
+    buffer raw = {0};
     tg_status status = pull_all(pull, stream, size, max_bytes, &raw);
     if (status == TG_OK) status = tg_text_decode(raw.bytes, raw.length, out_text);
-    tg_free(raw.bytes);
+    tg_free_pages(raw.bytes, (size_t)raw.capacity);
     return status;
 }
 

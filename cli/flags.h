@@ -14,7 +14,7 @@
 
 /* The library's limits, so that a refusal can name the flag. */
 enum {
-    CLI_MOST_WORKERS = 4096,
+    CLI_MOST_WORKERS = 1024,
     CLI_MOST_DEVICES = 4096, /* and as many chunks and replicas */
     CLI_MOST_MICRO_BATCHES = 1 << 16,
     CLI_MOST_TILES = 1 << 20,

@@ -7,7 +7,8 @@
 #include "base/sized.h"
 #include "runtime/compile/compile.h"
 
-enum { DEFAULT_MICRO_BATCH = 32, MOST_DEVICES = 4096, MOST_ACTIONS = 1 << 22, LONGEST_PATTERN = 1024 };
+enum { DEFAULT_MICRO_BATCH = 32, LONGEST_PATTERN = 1024 };
+enum { MOST_DEVICES = 4096, MOST_ACTIONS = 1 << 22, MOST_ROWS = 1 << 30 };
 
 static bool matches_any(const char *patterns, const char *name) {
     while (*patterns) {
@@ -103,7 +104,7 @@ static tg_status check_layout(const tg_options *options) {
     TG_TRY(check_count("devices", options->devices, 1, MOST_DEVICES));
     TG_TRY(check_count("chunks", options->chunks, 0, MOST_DEVICES));
     TG_TRY(check_count("micro-batches", options->accumulate, 1, TG_MAX_ACCUMULATE));
-    TG_TRY(check_count("rows in a micro-batch", options->micro_batch, TG_WHOLE_ARRAYS, INT32_MAX));
+    TG_TRY(check_count("rows in a micro-batch", options->micro_batch, TG_WHOLE_ARRAYS, MOST_ROWS));
     TG_TRY(check_count("devices x chunks x micro-batches",
                        options->devices * tg_max(options->chunks, 1) * options->accumulate, 1, MOST_ACTIONS));
     if (options->micro_batch == TG_WHOLE_ARRAYS && (options->accumulate > 1 || options->replicas > 1))

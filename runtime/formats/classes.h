@@ -8,7 +8,7 @@
 #include "base/word_list.h"
 
 /* Few enough that an f32 holds each number. */
-enum { TG_MAX_CLASSES = 1 << 20, TG_NO_CLASS = -1 };
+enum { TG_MAX_CLASSES = 1 << 16, TG_NO_CLASS = -1 };
 
 /* Starts as {0}. */
 typedef struct tg_classes {

@@ -77,18 +77,21 @@ static tg_status take_sample(const char *text, char separator, const char *known
 }
 
 /* The separator is the one that yields most numbers. The comma loses a tie, since it may be a decimal mark,
- * and so does the space. A wrong one may split the text past the limits. */
+ * and so does the space. A wrong one may split the text past the limits, which matters only if no other
+ * yields numbers. */
 static tg_status best_sample(const char *text, const char *known_key, sample *out_best) {
-    tg_status result = TG_INVALID;
+    bool has_best = false;
+    char refused = 0;
     for (const char *separator = "\t;,| "; *separator; separator++) {
         sample candidate;
         tg_status status = take_sample(text, *separator, known_key, &candidate);
         if (status == TG_NO_MEMORY) return status;
-        if (status != TG_OK || (result == TG_OK && candidate.score <= out_best->score)) continue;
+        if (status != TG_OK) refused = *separator;
+        if (status != TG_OK || (has_best && candidate.score <= out_best->score)) continue;
         *out_best = candidate;
-        result = TG_OK;
+        has_best = true;
     }
-    return result;
+    return refused && out_best->score == 0 ? take_sample(text, refused, known_key, out_best) : TG_OK;
 }
 
 /* A row with some of its numbers is data, so that a bad cell in it is reported and not skipped. */
