@@ -1,9 +1,10 @@
 /* How the passes of kernels/channel_norm.h walk one sample's [rows, channels].
  *
  * Consecutive rows form a strip, as wide as fills whole vectors, and tables in scratch hold a pass's figures
- * for each element of a strip. A few strips make a run, and a pass goes down a run with some columns of the
- * tables in registers. Rows with gaps between them meet the same places in the tables, one row of the strip
- * at a time, so strides change no sum. */
+ * for each element of a strip. A few strips make a run. A pass that sums goes down a run with some columns of
+ * the tables in registers; one that writes goes along its strips, since memory is far quicker in its own
+ * order. Rows with gaps between them meet the same places in the tables, one row of the strip at a time, so
+ * strides change no sum. */
 #ifndef TG_KERNELS_SIMD_CHANNEL_STRIPS_H
 #define TG_KERNELS_SIMD_CHANNEL_STRIPS_H
 
@@ -23,9 +24,8 @@ typedef struct strip_tables {
 typedef struct strip_run {
     char *data[RUN_VIEWS];    /* NULL for an absent view */
     int64_t pitch[RUN_VIEWS]; /* in bytes */
-    int64_t ahead[RUN_VIEWS]; /* the bytes from this run to the next */
     tg_dtype types[RUN_VIEWS];
-    bool has_halves;
+    bool has_halves, is_dense;
     int64_t height, width;
     float *tables;
     int64_t table_stride;
@@ -63,19 +63,17 @@ static inline void walk_strips(const strip_tables *tables, const tg_view *const 
                                int64_t sample, strip_run_fn function) {
     /* A run of wide strips is as many streams through memory, of which a core follows only a few. */
     const int64_t tallest = tables->rows * tables->channels <= FULL_STRIP ? 64 : 8;
-    strip_run run = {.table_stride = tables->stride};
-    bool is_dense = true;
+    strip_run run = {.is_dense = true, .table_stride = tables->stride};
     for (int v = 0; v < RUN_VIEWS; v++) {
         if (!views[v]) continue;
-        is_dense &= views[v]->stride[1] == tables->channels;
+        run.is_dense &= views[v]->stride[1] == tables->channels;
         run.types[v] = views[v]->type;
         run.has_halves |= run.types[v] != TG_F32;
         run.pitch[v] = views[v]->stride[1] * tables->rows * real_bytes(run.types[v]);
-        run.ahead[v] = run.pitch[v] * tallest;
     }
     for (int64_t first = 0, left = views[0]->size[1]; left > 0;) {
         const int64_t rows = tg_min(left, tables->rows);
-        const int64_t joined = is_dense ? rows : 1;
+        const int64_t joined = run.is_dense ? rows : 1;
         run.height = left >= tallest * rows ? tallest : left / rows;
         run.width = joined * tables->channels;
         for (int64_t row = 0; row < rows; row += joined) {
@@ -127,21 +125,22 @@ typedef struct run_columns {
             FOR_EACH_COLUMNS(run, false, __VA_ARGS__);                                                       \
     }
 
+/* The same, for each `row` of the run in turn. */
+#define STRIP_ROWS_FUNCTION(name, ...)                                                                       \
+    static void name(const strip_run *given) {                                                               \
+        const strip_run own = *given; /* which no store can change */                                        \
+        for (int64_t row = 0; row < own.height && own.has_halves; row++)                                     \
+            FOR_EACH_COLUMNS(&own, true, __VA_ARGS__);                                                       \
+        for (int64_t row = 0; row < own.height && !own.has_halves; row++)                                    \
+            FOR_EACH_COLUMNS(&own, false, __VA_ARGS__);                                                      \
+    }
+
 TG_INLINE tg_dtype run_type(const run_columns *columns, int view) {
     return columns->has_halves ? columns->run.types[view] : TG_F32;
 }
 TG_INLINE char *run_row(const run_columns *columns, int view, int64_t row) {
     return columns->run.data[view] + row * columns->run.pitch[view] +
            columns->first * real_bytes(run_type(columns, view));
-}
-
-/* A run is read column by column, an order in which hardware foresees nothing. So each row of it asks for the
- * same row of the next run. */
-TG_INLINE void prefetch_next_run(const run_columns *columns, int view, const char *row, tg_dtype type) {
-    const int64_t bytes = real_bytes(type) * columns->vectors * VEC_LANES;
-    TG_UNROLL
-    for (int64_t at = 0; at < bytes; at += TG_CACHE_LINE)
-        vec_prefetch_far(row + columns->run.ahead[view] + at);
 }
 
 TG_INLINE void load_row_as(const run_columns *columns, const char *from, tg_dtype type, vec *out) {
@@ -156,17 +155,24 @@ TG_INLINE void store_row_as(const run_columns *columns, char *to, tg_dtype type,
 /* These move all the columns of a row, so that they ask for the type once. */
 TG_INLINE void run_load(const run_columns *columns, int view, int64_t row, vec *out) {
     const char *from = run_row(columns, view, row);
-    WITH_REAL_TYPE(type, run_type(columns, view), {
-        prefetch_next_run(columns, view, from, type);
-        load_row_as(columns, from, type, out);
-    });
+    WITH_REAL_TYPE(type, run_type(columns, view), load_row_as(columns, from, type, out));
 }
 TG_INLINE void run_store(const run_columns *columns, int view, int64_t row, const vec *values) {
     char *to = run_row(columns, view, row);
-    WITH_REAL_TYPE(type, run_type(columns, view), {
-        prefetch_next_run(columns, view, to, type);
-        store_row_as(columns, to, type, values);
-    });
+    WITH_REAL_TYPE(type, run_type(columns, view), store_row_as(columns, to, type, values));
+}
+
+/* Hardware does not foresee a walk down columns. So each step of one asks for as much of the next run, in the
+ * order of memory. */
+TG_INLINE void run_prefetch(const run_columns *columns, int view, int64_t row) {
+    const strip_run *run = &columns->run;
+    if (!run->is_dense || columns->vectors == 1) return;
+    const int64_t bytes = real_bytes(run_type(columns, view));
+    const char *next = run->data[view] + run->height * (run->pitch[view] + columns->first * bytes) +
+                       row * RUN_VECTORS * VEC_LANES * bytes;
+    TG_UNROLL
+    for (int64_t at = 0; at < bytes * RUN_VECTORS * VEC_LANES; at += TG_CACHE_LINE)
+        vec_prefetch_far(next + at);
 }
 
 TG_INLINE float *table_element(const run_columns *columns, int table, int v) {

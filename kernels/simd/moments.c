@@ -68,6 +68,7 @@ TG_INLINE void add_columns(const run_columns *columns) {
         sum[v] = squares[v] = vec_zero();
     }
     for (int64_t row = 0; row < columns->run.height; row++) {
+        run_prefetch(columns, 0, row);
         run_load(columns, 0, row, x);
         FOR_EACH_VECTOR(columns) {
             vec distance = x[v] - centre[v];

@@ -36,38 +36,31 @@ enum { MEAN, SLOPE, OFFSET, GAIN };
 
 enum { FORWARD_X, FORWARD_Y, FORWARD_RESIDUAL, FORWARD_GATE };
 
-TG_INLINE void normalize_columns(const run_columns *columns, bool relu) {
-    vec mean[RUN_VECTORS];
-    vec slope[RUN_VECTORS];
-    vec offset[RUN_VECTORS];
+TG_INLINE void normalize_columns(const run_columns *columns, int64_t row, bool relu) {
+    vec y[RUN_VECTORS];
+    run_load(columns, FORWARD_X, row, y);
     FOR_EACH_VECTOR(columns) {
-        mean[v] = table_load(columns, MEAN, v);
-        slope[v] = table_load(columns, SLOPE, v);
-        offset[v] = table_load(columns, OFFSET, v);
+        y[v] = vec_fma(y[v] - table_load(columns, MEAN, v), table_load(columns, SLOPE, v),
+                       table_load(columns, OFFSET, v));
     }
-    for (int64_t row = 0; row < columns->run.height; row++) {
-        vec y[RUN_VECTORS];
-        run_load(columns, FORWARD_X, row, y);
-        FOR_EACH_VECTOR(columns) y[v] = vec_fma(y[v] - mean[v], slope[v], offset[v]);
-        if (columns->run.data[FORWARD_RESIDUAL]) {
-            vec residual[RUN_VECTORS];
-            run_load(columns, FORWARD_RESIDUAL, row, residual);
-            FOR_EACH_VECTOR(columns) y[v] += residual[v];
-        }
-        if (relu) {
-            FOR_EACH_VECTOR(columns) y[v] = vec_max(vec_zero(), y[v]);
-        }
-        if (columns->run.data[FORWARD_GATE]) {
-            vec gate[RUN_VECTORS];
-            run_load(columns, FORWARD_GATE, row, gate);
-            FOR_EACH_VECTOR(columns) y[v] = vec_unless(vec_less_equal(gate[v], vec_zero()), y[v]);
-        }
-        run_store(columns, FORWARD_Y, row, y);
+    if (columns->run.data[FORWARD_RESIDUAL]) {
+        vec residual[RUN_VECTORS];
+        run_load(columns, FORWARD_RESIDUAL, row, residual);
+        FOR_EACH_VECTOR(columns) y[v] += residual[v];
     }
+    if (relu) {
+        FOR_EACH_VECTOR(columns) y[v] = vec_max(vec_zero(), y[v]);
+    }
+    if (columns->run.data[FORWARD_GATE]) {
+        vec gate[RUN_VECTORS];
+        run_load(columns, FORWARD_GATE, row, gate);
+        FOR_EACH_VECTOR(columns) y[v] = vec_unless(vec_less_equal(gate[v], vec_zero()), y[v]);
+    }
+    run_store(columns, FORWARD_Y, row, y);
 }
 
-STRIP_RUN_FUNCTION(normalize_run, normalize_columns(&columns, false))
-STRIP_RUN_FUNCTION(normalize_and_rectify_run, normalize_columns(&columns, true))
+STRIP_ROWS_FUNCTION(normalize_run, normalize_columns(&columns, row, false))
+STRIP_ROWS_FUNCTION(normalize_and_rectify_run, normalize_columns(&columns, row, true))
 
 TG_KERNEL(normalize) {
     const tg_channel_norm_arguments *arguments = vertex->arguments;
@@ -109,6 +102,8 @@ TG_INLINE void sum_columns(const run_columns *columns) {
     for (int64_t row = 0; row < columns->run.height; row++) {
         vec x[RUN_VECTORS];
         vec upstream[RUN_VECTORS];
+        run_prefetch(columns, BACKWARD_X, row);
+        run_prefetch(columns, BACKWARD_UPSTREAM, row);
         run_load(columns, BACKWARD_X, row, x);
         run_load(columns, BACKWARD_UPSTREAM, row, upstream);
         FOR_EACH_VECTOR(columns) {
@@ -158,27 +153,20 @@ TG_KERNEL(normalize_sums) {
     return NULL;
 }
 
-TG_INLINE void gradient_columns(const run_columns *columns) {
-    vec figures[TG_STRIP_TABLES][RUN_VECTORS];
-    TG_UNROLL
-    for (int table = 0; table < TG_STRIP_TABLES; table++) {
-        FOR_EACH_VECTOR(columns) figures[table][v] = table_load(columns, table, v);
+TG_INLINE void gradient_columns(const run_columns *columns, int64_t row) {
+    vec x[RUN_VECTORS];
+    vec result[RUN_VECTORS];
+    run_load(columns, BACKWARD_X, row, x);
+    run_load(columns, BACKWARD_UPSTREAM, row, result);
+    FOR_EACH_VECTOR(columns) {
+        vec through_moments = vec_fma(x[v] - table_load(columns, MEAN, v), table_load(columns, SLOPE, v),
+                                      table_load(columns, OFFSET, v));
+        result[v] = vec_fma(result[v], table_load(columns, GAIN, v), through_moments);
     }
-    for (int64_t row = 0; row < columns->run.height; row++) {
-        vec x[RUN_VECTORS];
-        vec upstream[RUN_VECTORS];
-        vec result[RUN_VECTORS];
-        run_load(columns, BACKWARD_X, row, x);
-        run_load(columns, BACKWARD_UPSTREAM, row, upstream);
-        FOR_EACH_VECTOR(columns) {
-            vec through_moments = vec_fma(x[v] - figures[MEAN][v], figures[SLOPE][v], figures[OFFSET][v]);
-            result[v] = vec_fma(upstream[v], figures[GAIN][v], through_moments);
-        }
-        run_store(columns, BACKWARD_RESULT, row, result);
-    }
+    run_store(columns, BACKWARD_RESULT, row, result);
 }
 
-STRIP_RUN_FUNCTION(gradient_run, gradient_columns(&columns))
+STRIP_ROWS_FUNCTION(gradient_run, gradient_columns(&columns, row))
 
 TG_KERNEL(normalize_gradient) {
     const tg_channel_norm_arguments *arguments = vertex->arguments;

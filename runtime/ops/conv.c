@@ -158,6 +158,16 @@ static tg_conv_layer layer_of(const tg_graph *graph, const tg_node *node, filter
     return layer;
 }
 
+/* In panels of `columns`, which is one of the weight's first two dimensions. */
+static tg_value pack_taps_first(tg_graph *graph, tg_value weight, int columns, int32_t panel) {
+    const int rank = tg_graph_shape(graph, weight)->rank;
+    int32_t order[TG_MAX_RANK] = {0};
+    for (int d = 2; d < rank; d++) order[d - 2] = d;
+    order[rank - 2] = !columns;
+    order[rank - 1] = columns;
+    return tg_pack(graph, weight, order, panel);
+}
+
 static tg_value packed_weight(tg_graph *graph, tg_value weight, const tg_conv_layer *layer) {
     const tg_shape *packed = &layer->packed;
     const int32_t panel = (int32_t)packed->size[packed->rank - 1];
@@ -167,33 +177,34 @@ static tg_value packed_weight(tg_graph *graph, tg_value weight, const tg_conv_la
             TG_SHAPE(layer->groups, shape->size[0] / layer->groups, shape->size[1], packed->size[2]);
         return tg_pack(graph, tg_reshape(graph, weight, &split), (int32_t[]){0, 3, 2, 1}, panel);
     }
-    int32_t order[TG_MAX_RANK] = {0};
-    for (int d = 2; d < shape->rank; d++) order[d - 2] = d;
-    order[shape->rank - 2] = 1;
-    return tg_pack(graph, weight, order, panel);
+    return pack_taps_first(graph, weight, 0, panel);
 }
 
 /* Whether the layer mixes channels and leaves pixels where they are, in vectors that are worth filling. */
-static bool is_matrix_product(const tg_conv_layer *layer) {
+static bool is_matrix_product(const tg_conv_layer *layer, tg_conv_pass pass) {
     for (int d = 0; d < TG_CONV_SPATIAL; d++) {
         const tg_conv_dimension *dimension = &layer->dimensions[d];
         if (dimension->taps != 1 || dimension->stride != 1 || dimension->pad != 0) return false;
     }
     for (int d = 0; d < layer->x.rank - 1; d++)
         if (layer->x.size[d] != layer->y.size[d]) return false;
-    return layer->groups == 1 && layer->methods[TG_CONV_FORWARD] == TG_CONV_DIRECT;
+    return layer->groups == 1 && layer->methods[pass] == TG_CONV_DIRECT;
 }
 
-static tg_value as_matrix_product(tg_graph *graph, tg_value x, tg_value packed, const tg_conv_layer *layer) {
-    const int last = layer->x.rank - 1;
-    const tg_shape *panels = &layer->packed;
+static tg_value as_matrix_product(tg_graph *graph, const tg_node *node, tg_value weight,
+                                  const tg_target *target) {
+    const tg_shape *shape = tg_graph_shape(graph, weight);
+    const int outputs = node->op == &tg_op_conv ? 0 : 1;
     const tg_matmul_attributes attributes = {.arguments = {.packed_b = true},
-                                             .packed_columns = layer->y.size[last],
-                                             .panel = (int32_t)panels->size[panels->rank - 1]};
+                                             .packed_columns = shape->size[outputs],
+                                             .panel = tg_panel_width(target, shape->size[outputs])};
+    const tg_shape panels = TG_SHAPE(tg_ceil_div(shape->size[outputs], attributes.panel),
+                                     shape->size[!outputs], attributes.panel);
     const tg_value matrix =
-        tg_reshape(graph, packed, &TG_SHAPE(panels->size[0], layer->x.size[last], attributes.panel));
-    const tg_value rows = tg_flatten(graph, x, last);
-    return tg_reshape(graph, TG_APPLY(graph, &tg_op_matmul, &attributes, rows, matrix), &layer->y);
+        tg_reshape(graph, pack_taps_first(graph, weight, outputs, attributes.panel), &panels);
+    const tg_value rows = tg_flatten(graph, node->inputs[0], shape->rank - 1);
+    return tg_reshape(graph, TG_APPLY(graph, &tg_op_matmul, &attributes, rows, matrix),
+                      tg_graph_shape(graph, node->outputs[0]));
 }
 
 static tg_value prepare(tg_graph *graph, const tg_node *node, const tg_target *target) {
@@ -201,12 +212,10 @@ static tg_value prepare(tg_graph *graph, const tg_node *node, const tg_target *t
     const filters used = with_merged_groups(graph, (filters){node->inputs[1], attributes->groups});
     if (graph->status != TG_OK) return TG_NO_VALUE;
     const tg_conv_layer layer = layer_of(graph, node, used, target);
+    const tg_conv_pass pass = node->op == &tg_op_conv ? TG_CONV_FORWARD : TG_CONV_TRANSPOSED;
+    if (is_matrix_product(&layer, pass)) return as_matrix_product(graph, node, used.weight, target);
     const tg_value packed = packed_weight(graph, used.weight, &layer);
-    const bool is_forward = node->op == &tg_op_conv;
-    if (is_forward && is_matrix_product(&layer))
-        return as_matrix_product(graph, node->inputs[0], packed, &layer);
-    return tg_conv_add_pass(graph, &layer, is_forward ? TG_CONV_FORWARD : TG_CONV_TRANSPOSED, node->inputs[0],
-                            tg_reshape(graph, packed, &layer.packed));
+    return tg_conv_add_pass(graph, &layer, pass, node->inputs[0], tg_reshape(graph, packed, &layer.packed));
 }
 
 /* Within a group, the output's channels lead a convolution's weight, and come second in a transposed one's.
