@@ -6,7 +6,10 @@
 static tg_status check_version(const json_t *root, int version) {
     const json_t *stated = json_object_get(root, "version");
     if (!json_is_number(stated))
-        return tg_fail(TG_INVALID, "it has no version; it should be an object with \"version\": %d", version);
+        return tg_fail(TG_INVALID,
+                       "it has no version number; it should be an object with \"version\": %d, and no quotes "
+                       "around numbers",
+                       version);
     if (json_number_value(stated) != version)
         return tg_fail(TG_UNSUPPORTED,
                        "it has version %g, and this Tegula reads version %d; use a Tegula that matches",

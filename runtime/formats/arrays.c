@@ -35,19 +35,42 @@ static tg_status refuse_unknown(const tg_source *source, bool takes_tables) {
                    "numpy.savez(path, x=x, y=y)");
 }
 
-/* The oldest protocols have no magic; these are how they start an array and a dictionary. */
-static bool is_pickle(const tg_source *source) {
-    const uint8_t *head = source->head;
-    return (head[0] == 0x80 && head[1] >= 2 && head[1] <= 5 && source->head_bytes > 8) ||
-           memcmp(head, "cnumpy.", 7) == 0 || memcmp(head, "(dp0\n", 5) == 0;
-}
+#define PICKLE "a Python pickle. " TG_PICKLE_REMEDY
+#define START(bytes) bytes, sizeof(bytes) - 1
+
+/* What is often given by mistake. The oldest pickles have no magic; these are how they start a dictionary, a
+ * list and an array, alone or in a tuple. */
+static const struct {
+    const char *start;
+    size_t length;
+    const char *what;
+} foreign_files[] = {
+    {START("\x80\2"), PICKLE},
+    {START("\x80\3"), PICKLE},
+    {START("\x80\4"), PICKLE},
+    {START("\x80\5"), PICKLE},
+    {START("(dp0\n"), PICKLE},
+    {START("}q\0"), PICKLE},
+    {START("(lp0\n"), PICKLE},
+    {START("]q\0"), PICKLE},
+    {START("cnumpy."), PICKLE},
+    {START("(cnumpy."), PICKLE},
+    {START("version https://"), "a Git LFS pointer; fetch the data with 'git lfs pull'"},
+    {START("BZh91AY"), "packed with bzip2; unpack it, or use gzip"},
+    {START("\xFD"
+           "7zXZ"),
+     "packed with xz; unpack it, or use gzip"},
+    {START("\x28\xB5\x2F\xFD"), "packed with zstd; unpack it, or use gzip"},
+    {START("\x89HDF"), "an HDF5 file; " TG_FORMATS_REMEDY},
+    {START("PAR1\x15"), "a Parquet file; " TG_FORMATS_REMEDY},
+};
 
 static tg_status read_source(tg_source *source, const tg_table_request *table, tg_contents *contents) {
     for (int i = 0; i < TG_COUNT_OF(readers); i++)
         if (readers[i].matches(source)) return readers[i].read(source, contents);
-    if (is_pickle(source)) return tg_fail(TG_INVALID, "it is a Python pickle. " TG_PICKLE_REMEDY);
-    if (memcmp(source->head, "version https://", TG_SOURCE_HEAD_BYTES) == 0)
-        return tg_fail(TG_INVALID, "it is a Git LFS pointer; fetch the data with 'git lfs pull'");
+    for (int i = 0; i < TG_COUNT_OF(foreign_files) && source->head_bytes > 8; i++)
+        if (memcmp(source->head, foreign_files[i].start, foreign_files[i].length) == 0)
+            return tg_fail(TG_INVALID, "it is %s", foreign_files[i].what);
     if (table && tg_table_matches(source)) return tg_table_read(source, table, contents);
     return refuse_unknown(source, table != NULL);
 }

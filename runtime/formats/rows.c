@@ -9,9 +9,9 @@
 enum { BUFFER_STEP = 256 << 10 };
 
 void tg_rows_open(const char *text, char separator, tg_rows *out_rows) {
-    *out_rows = (tg_rows){.rest = text};
+    *out_rows = (tg_rows){.rest = text, .skips_empty_cells = separator == TG_RUN_OF_SPACES};
     csv_init(&out_rows->parser, CSV_REPALL_NL);
-    csv_set_delim(&out_rows->parser, (unsigned char)separator);
+    csv_set_delim(&out_rows->parser, out_rows->skips_empty_cells ? ' ' : (unsigned char)separator);
     csv_set_blk_size(&out_rows->parser, BUFFER_STEP);
 }
 
@@ -30,6 +30,7 @@ static size_t space_at_end(const char *cell, size_t length, bool at_front) {
 static tg_status keep_cell(tg_rows *rows, const char *cell, size_t length) {
     for (size_t space; (space = space_at_end(cell, length, true)); length -= space) cell += space;
     for (size_t space; (space = space_at_end(cell, length, false));) length -= space;
+    if (length == 0 && rows->skips_empty_cells) return TG_OK;
     if (rows->starts.count == TG_ROWS_MAX_COLUMNS)
         return tg_fail(TG_INVALID, "row %" PRId64 " is past the limit of %d columns", rows->number,
                        TG_ROWS_MAX_COLUMNS);

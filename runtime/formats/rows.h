@@ -8,6 +8,9 @@
 
 enum { TG_ROWS_MAX_COLUMNS = 1 << 20, TG_ROWS_MAX_BYTES = 64 << 20 /* of one row */ };
 
+/* As a separator: any number of spaces, as in columns that are lined up. */
+#define TG_RUN_OF_SPACES '\1'
+
 typedef struct tg_rows {
     int64_t number; /* of the current row, from 1, as a spreadsheet shows it */
     int32_t width;  /* up to its last cell that is not empty; 0 after the last row */
@@ -16,7 +19,7 @@ typedef struct tg_rows {
     const char *rest;
     TG_LIST(char) bytes;
     TG_LIST(int32_t) starts;
-    bool row_ended;
+    bool skips_empty_cells, row_ended;
     tg_status status;
 } tg_rows;
 

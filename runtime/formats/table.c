@@ -118,6 +118,13 @@ static tg_status read_class(const table *t, float *out_value) {
 }
 
 static tg_status read_row(table *t) {
+    if (t->row_count == 0 && t->form.header_row && t->rows.width == t->form.width + 1)
+        return tg_fail(
+            TG_INVALID,
+            "row %" PRId64 ", column %d: the row has one cell more than the header; if the first is "
+            "the row's name, as R writes it, start the header with a separator. Otherwise name the "
+            "column, or quote any cell that holds the separator",
+            t->rows.number, t->rows.width);
     if (t->rows.width > t->form.width)
         return tg_fail(TG_INVALID,
                        "row %" PRId64

@@ -1,5 +1,6 @@
 #include "runtime/formats/table_form.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "base/size.h"
@@ -11,7 +12,7 @@ enum { SAMPLE_ROWS = 100 };
 typedef struct row_summary {
     int64_t number;
     int32_t width, numbers;
-    bool has_known_name;
+    bool has_known_name, numbers_its_columns;
 } row_summary;
 
 /* The first rows, as one separator splits them. */
@@ -38,8 +39,21 @@ tg_table_key tg_table_key_of(const char *name) {
     return key;
 }
 
+/* pandas calls unnamed columns 0, 1, 2 and so on, after an empty cell if it writes row numbers. Without that
+ * cell, a few such numbers may well be data. */
+static bool numbers_its_columns(const tg_rows *rows) {
+    int32_t first = !tg_rows_cell(rows, 0)[0];
+    for (int32_t column = first; column < rows->width; column++) {
+        char expected[16];
+        snprintf(expected, sizeof expected, "%d", column - first);
+        if (strcmp(tg_rows_cell(rows, column), expected) != 0) return false;
+    }
+    return rows->width >= (first ? 3 : 4);
+}
+
 static row_summary summarize(const tg_rows *rows, const char *known_key) {
     row_summary summary = {.number = rows->number, .width = rows->width};
+    summary.numbers_its_columns = numbers_its_columns(rows);
     for (int32_t column = 0; column < rows->width; column++) {
         const char *cell = tg_rows_cell(rows, column);
         tg_decimal number;
@@ -76,18 +90,26 @@ static tg_status take_sample(const char *text, char separator, const char *known
     return status;
 }
 
+/* Columns that are lined up may yield as many numbers between single spaces, with empty cells among them. */
+static bool is_better(const sample *a, const sample *b) {
+    bool is_tighter =
+        a->separator == TG_RUN_OF_SPACES && b->separator == ' ' && a->usual.width < b->usual.width;
+    return a->score > b->score || (a->score == b->score && is_tighter);
+}
+
 /* The separator is the one that yields most numbers. The comma loses a tie, since it may be a decimal mark,
  * and so does the space. A wrong one may split the text past the limits, which matters only if no other
  * yields numbers. */
 static tg_status best_sample(const char *text, const char *known_key, sample *out_best) {
     bool has_best = false;
     char refused = 0;
-    for (const char *separator = "\t;,| "; *separator; separator++) {
+    static const char separators[] = {'\t', ';', ',', '|', ' ', TG_RUN_OF_SPACES, 0};
+    for (const char *separator = separators; *separator; separator++) {
         sample candidate;
         tg_status status = take_sample(text, *separator, known_key, &candidate);
         if (status == TG_NO_MEMORY) return status;
         if (status != TG_OK) refused = *separator;
-        if (status != TG_OK || (has_best && candidate.score <= out_best->score)) continue;
+        if (status != TG_OK || (has_best && !is_better(&candidate, out_best))) continue;
         *out_best = candidate;
         has_best = true;
     }
@@ -106,6 +128,7 @@ static int find_start(const sample *s, bool *out_is_header) {
     int data = 0;
     while (data < s->count && !is_data(s, &s->rows[data])) data++;
     *out_is_header = true;
+    if (s->count > 1 && s->rows[0].numbers_its_columns && s->rows[0].width == s->usual.width) return 0;
     for (int i = 0; i < s->count; i++) {
         const row_summary *row = &s->rows[i];
         if (row->has_known_name && row->width >= s->usual.width) return i;
@@ -121,11 +144,14 @@ static int find_start(const sample *s, bool *out_is_header) {
 
 static tg_status read_names(tg_rows *rows, tg_heap *heap, tg_table_form *form) {
     while (rows->number < form->header_row) TG_TRY(tg_rows_next(rows));
-    if (form->header_row) form->width = rows->width;
+    /* NumPy starts a header with "# ", which spaces make a cell of its own. */
+    int32_t first =
+        form->header_row && rows->width == form->width + 1 && strcmp(tg_rows_cell(rows, 0), "#") == 0;
+    if (form->header_row) form->width = rows->width - first;
     form->names = TG_HEAP_NEW(heap, const char *, form->width);
     if (!form->names) return TG_NO_MEMORY;
     for (int32_t column = 0; column < form->width; column++) {
-        const char *name = tg_rows_cell(rows, column);
+        const char *name = tg_rows_cell(rows, first + column);
         if (column == 0 && strncmp(name, "# ", 2) == 0) name += 2;
         form->names[column] = name[0] ? tg_heap_copy(heap, name, strlen(name) + 1) : "";
         if (!form->names[column]) return TG_NO_MEMORY;

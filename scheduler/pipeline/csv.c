@@ -82,8 +82,11 @@ static char *unquote(char *text) {
 
 static tg_status add_cell(reader *r, char *cell) {
     const char *text = unquote(trim(cell));
+    char capitals[CELL_BYTES] = "";
+    for (int i = 0; text[i]; i++)
+        capitals[i] = (char)(text[i] >= 'a' && text[i] <= 'z' ? text[i] + 'A' - 'a' : text[i]);
     tg_action actions[2];
-    int count = parse_cell(text, actions);
+    int count = parse_cell(capitals, actions);
     if (count < 0)
         return tg_fail(TG_INVALID,
                        "row %d, column %d: '%s' is not an action; write a stage, then F, I, W or B, "
@@ -113,6 +116,12 @@ static char choose_separator(const char *text) {
         if (*at == ';' && !in_pair) return ';';
     }
     return '\t';
+}
+
+/* Excel takes a first line such as "sep=;" as a hint, and does not show it as a row. */
+static const char *skip_separator_line(const char *text) {
+    const char *at = text;
+    return take_text(&at, "sep=") && at[0] && at[1] == '\n' ? at + 2 : text;
 }
 
 /* Gives the character that ended the cell. Runs of white space become one space, and bytes that no action
@@ -172,7 +181,8 @@ static tg_status assemble(const reader *r, tg_schedule *schedule) {
 tg_status tg_schedule_read_csv(const char *path, tg_schedule **out_schedule) {
     tg_text text;
     TG_TRY(tg_explain(tg_text_read(path, MOST_FILE_BYTES, &text), "%s", path));
-    reader r = {.at = text.bytes, .separator = choose_separator(text.bytes), .row = 1, .column = 1};
+    reader r = {.at = skip_separator_line(text.bytes), .row = 1, .column = 1};
+    r.separator = choose_separator(r.at);
     tg_schedule *schedule = NULL;
     tg_status status = read_rows(&r);
     tg_free(text.bytes);

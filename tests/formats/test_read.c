@@ -185,6 +185,8 @@ TEST(absurd_and_foreign_files_are_refused_with_the_cause) {
     assert_fails(try_file("."), TG_INVALID, "folder");
     assert_refused(raw(BYTES("height,width\n1,2\n3,4\n")), "not a safetensors");
     assert_refused(raw(BYTES("\x80\4\x95\5\0\0\0\0\0\0\0}\x94.")), "numpy.savez");
+    assert_refused(raw(BYTES("BZh91AY&SY")), "bzip2");
+    assert_refused(raw(BYTES("\x89HDF\r\n\x1a\n\0")), "HDF5");
     assert_refused(npy(1, DICT("'|O'", "False", "(2,)"), BYTES("\x80\4")), "pickled");
     assert_refused(npy(1, DICT("'<f4'", "False", "(99999999999, 99999999999)"), "", 0), "limit");
     assert_refused(npy(1, DICT("'<f4'", "False", "(1,1,1,1,1,1,1,1,1)"), "abcd", 4), "9 dimensions");

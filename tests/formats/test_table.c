@@ -68,6 +68,11 @@ TEST(every_spelling_gives_the_same_arrays) {
         {"# a,b,kind\n1.500000000000000000e+00,-2,dog\n1.000000014901161194e-01,300,cat\n7,0.25,dog\n",
          "kind"},
         {"a b kind\n1.5 -2 dog\n0.1 300 cat\n7 0.25 dog\n", "kind"},
+        {"# a b kind\n1.5 -2 dog\n0.1 300 cat\n7 0.25 dog\n", "kind"},
+        {" a b kind\n0 1.5 -2 dog\n1 0.1 300 cat\n2 7 0.25 dog\n", "kind"},
+        {"    a     b kind\n  1.5    -2  dog\n  0.1   300  cat\n    7  0.25  dog\n", "kind"},
+        {"1.5  -2.0  dog\n0.1  300.  cat\n7.0  0.25  dog\n", "last"},
+        {",0,1,2\n0,1.5,-2,dog\n1,0.1,300,cat\n2,7,0.25,dog\n", "last"},
     };
     for (int i = 0; i < TG_COUNT_OF(cases); i++) {
         assert_ok(add(cases[i][0], cases[i][1]));
@@ -88,6 +93,10 @@ TEST(a_first_row_of_numbers_is_data) {
     ASSERT_ARRAY("label", 2, 0, 1);
     assert_null(tg_dataset_metadata(data, TG_METADATA_CLASSES));
     assert_null(tg_dataset_metadata(data, TG_METADATA_COLUMNS));
+    assert_ok(add("0,1,2\n3,4,1\n", "last"));
+    ASSERT_ARRAY("label", 2, 2, 1);
+    assert_ok(add("0,1,2,3\n7,8,9,0.5\n", "last")); /* but this is the header that pandas gives an array */
+    ASSERT_ARRAY("label", 1, 0.5F);
     assert_ok(add("1,5;2,5\n", NULL));
     ASSERT_ARRAY("x", 1, 1.5F, 2.5F);
 }
@@ -103,6 +112,8 @@ TEST(bad_tables_are_refused_with_their_row_and_column) {
         {"1,x,0\n3,4,1\n5,6,1\n", "3", "row 1, column 2: 'x' is not"},
         {"1,2,\n3,4,1\n5,6,1\n", "3", "row 1, column 3: the cell is empty"},
         {"a,b,y\n1,2,0\n3,4,5,1\n", "y", "row 3, column 4: the row has 4 cells"},
+        {"a,y\n1,5,0\n2,6,1\n", "y", "row 2, column 3: the row has one cell more than the header"},
+        {"a b y\n1 2 0\n3  1\n5 6 1\n", "y", "row 3, column 2 (b): the cell is empty"},
         {"a,y\n1,cat\n2,Cat.\n", "y", "row 3, column 2 (y): 'Cat.' is nearly the class 'cat'"},
         {"a,b,y\n1,1e39,0\n", "y", "row 2, column 2 (b): 1e39 overflows"},
         {"a,b,y\n1,2,p\n3,4,\"q\n5,6,p\n", "y", "row 3, column 3 (y): the label runs over several lines"},

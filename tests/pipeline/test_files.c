@@ -11,6 +11,7 @@ TEST(every_spelling_of_a_file_gives_the_same_schedule) {
         "0F0;(0F1;0B0)OVERLAP_F_B;0B1\r1F0;1B0;\"(1F1;1B1)OVERLAP_F_B\";\r",
         "0F0\t(0F1;0B0)OVERLAP_F_B\t0B1\n1F0\t1B0\t\t1F1\t1B1\n",
         "0F0,0F1,0B0,0B1\n1F0,1B0,1F1,1B1",
+        "sep=;\r\n0f0;0f1;0b0;0b1\r\n1f0;1b0;(1f1;1b1)overlap_f_b\r\n",
         "\357\273\2770F0,0F1,0B0,0B1\r\n1F0,1B0,1F1,1B1\r\n\r\n",
         "\xEF\xBB\xBF\"0F0\", \" 0F1 \" ,\"\",\t0B0,0B1,,,\n,,1F0,1B0,1F1,\"1B1\"\r\n,,,\n",
         "0F0,(0F1;0B0)OVERLAP_F_B,0B1\n1F0,1B0,(1F1; 1B1)OVERLAP_F_B\n",
