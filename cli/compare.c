@@ -46,12 +46,14 @@ static tg_status read_profile(const char *given, json_t **out_profile) {
     json_error_t error;
     if (!(*out_profile = json_load_file(path, 0, &error)))
         return cli_fail(TG_INVALID, "%s: %s; give a folder that --profile wrote", path, error.text);
-    if (!(number(*out_profile, "step_ms") > 0) ||
-        json_array_size(json_object_get(*out_profile, "devices")) == 0)
-        return cli_fail(TG_INVALID, "%s is not a profile; give a folder that --profile wrote", path);
-    if (number(*out_profile, "version") == PROFILE_VERSION) return TG_OK;
-    return cli_fail(TG_UNSUPPORTED, "%s has version %g, and this Tegula reads version %d; profile again",
-                    path, number(*out_profile, "version"), PROFILE_VERSION);
+    double version = number(*out_profile, "version");
+    if (version > PROFILE_VERSION)
+        return cli_fail(TG_UNSUPPORTED, "%s has version %g, and this Tegula reads version %d; profile again",
+                        path, version, PROFILE_VERSION);
+    if (version == PROFILE_VERSION && number(*out_profile, "step_ms") > 0 &&
+        json_array_size(json_object_get(*out_profile, "devices")) > 0)
+        return TG_OK;
+    return cli_fail(TG_INVALID, "%s is not a profile; give a folder that --profile wrote", path);
 }
 
 static void take_figures(comparison *self, int side) {

@@ -1,7 +1,32 @@
 #!/usr/bin/env bash
-# A stored profile can still be compared.
+# The command goes on from the stored files, and refuses the same files under a later version.
 # shellcheck source=tests/cli/common.sh
 source "$(dirname "$0")/../cli/common.sh"
+stored=$TEGULA_SOURCE/tests/stored
 
-exits 0 compare "$TEGULA_SOURCE/tests/stored/profile-1.json" "$TEGULA_SOURCE/tests/stored/profile-1.json"
-holds out step
+exits 0 compare "$stored/profile-1.json" "$stored/profile-1.json"
+grep -qE '^a step, ms +0\.04898 +0\.04898' out || fail "the step's time is not the stored one"
+grep -qE '^  loss +0\.01557' out || fail "a layer's time is not the stored one"
+holds out '2 micro-batches are too few for 2 devices'
+
+# Resuming also needs the model and the data to be known by the checksums that they had.
+cp "$stored/flowers-checkpoint-1.safetensors" run.safetensors
+cp "$stored/flowers-log.jsonl" log
+train=(train 'tiny:width=3,classes=2' --data "$stored/flowers.csv" --eval "$stored/flowers.csv" --label-column kind
+    --checkpoint run.safetensors --resume --log log --json)
+exits 0 "${train[@]}" --epochs 2
+[[ $(field steps) == 4 && $(wc -l <log) == 6 ]] || fail "the second epoch is not logged once"
+head -n 3 log | cmp - "$stored/flowers-log.jsonl"
+true_that "($(field eval_loss) - 0.606121883) ^ 2 < 1e-10"
+
+exits 0 run tiny:width=3,classes=2 --load "$stored/flowers-weights.safetensors" --data "$stored/flowers.csv" --json
+holds out '"classes": ["rose", "tulip"]'
+
+LC_ALL=C sed 's/"format_version":"1"/"format_version":"2"/' "$stored/flowers-checkpoint-1.safetensors" >later
+cp later run.safetensors
+refuses 'format version 2, and this Tegula reads version 1' "${train[@]}"
+cmp later run.safetensors
+echo '{"version": 2, "of another": "form"}' >later.json
+refuses 'version 2, and this Tegula reads version 1' compare later.json later.json
+refuses 'version 2, and this Tegula reads version 1' plan tiny --target later.json
+refuses 'version 2, and this Tegula reads version 1' schedule 1f1b --devices 2 --micro-batches 2 --costs later.json

@@ -2,6 +2,7 @@
  * format gets a new version; never change one. */
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "tegula/tegula.h"
 #include "tests/support/check.h"
@@ -25,6 +26,26 @@ static void assert_same_weights(tg_model *a, tg_model *b) {
     }
 }
 
+/* The numbers that are expected here were read from the files with NumPy and the safetensors package. */
+static float last_of(const tg_array *array) {
+    float last = 0;
+    assert_int_equal(array->type, TG_F32);
+    memcpy(&last, (const float *)array->data + tg_shape_count(&array->shape) - 1, sizeof last);
+    return last;
+}
+
+static float last_weight(tg_model *model, int32_t index) {
+    tg_array weight;
+    assert_ok(tg_model_weight(model, index, &weight));
+    return last_of(&weight);
+}
+
+static float last_moment(tg_executor *executor, tg_moment moment) {
+    float elements[6];
+    assert_ok(tg_executor_read_moment(executor, "weight", moment, elements, 6));
+    return elements[5];
+}
+
 TEST(one_run_left_the_same_weights_in_three_files) {
     tg_model *models[3] = {NULL};
     for (int i = 0; i < 2; i++) assert_ok(tg_model_open("tiny:width=3,classes=2", 10 + i, &models[i]));
@@ -41,6 +62,14 @@ TEST(one_run_left_the_same_weights_in_three_files) {
     assert_ok(tg_executor_create(models[1], &options, NULL, &executor));
     assert_ok(tg_checkpoint_restore(checkpoint, executor));
     assert_int_equal(tg_executor_steps(executor), 3);
+    assert_true(last_weight(models[1], 0) == 0.5493931F && last_weight(models[1], 1) == -0.012971203F);
+    assert_true(last_moment(executor, TG_MOMENT_FIRST) == 0.02651234F);
+    assert_true(last_moment(executor, TG_MOMENT_SECOND) == 0.00020630524F);
+    const tg_options *saved = tg_checkpoint_options(checkpoint);
+    assert_true(saved->micro_batch == 1 && saved->shuffle && saved->heads->kind == TG_LOSS_CROSS_ENTROPY);
+    assert_true(saved->optimizer->kind == TG_OPTIMIZER_ADAMW && saved->optimizer->weight_decay == 0.01);
+    assert_non_null(strstr(tg_checkpoint_note(checkpoint), "0.26489156"));
+    assert_ok(tg_checkpoint_compare(checkpoint, executor));
     assert_same_weights(models[0], models[1]);
     assert_same_weights(models[0], models[2]);
     tg_executor_destroy(executor);
@@ -54,6 +83,9 @@ TEST(a_saved_executor_goes_on) {
     tg_dataset *data = NULL;
     float loss = NAN;
     assert_ok(tg_executor_load(stored("executor-checkpoint-1.safetensors"), NULL, &model, &executor));
+    assert_true(last_weight(model, 0) == 0.54331106F && last_weight(model, 1) == -0.026022483F);
+    assert_true(last_moment(executor, TG_MOMENT_FIRST) == 0.35769093F);
+    assert_true(tg_executor_options(executor)->optimizer->momentum == 0.9);
     assert_ok(tg_executor_synthetic_data(executor, &data));
     assert_ok(tg_executor_set_data(executor, data, NULL));
     assert_ok(tg_executor_train(executor, 1, &loss));
@@ -68,6 +100,8 @@ TEST(a_tree_gets_its_dimensions_back) {
         TG_LAYERS(tg_layer_linear(3, TG_INFER), tg_layer_dropout(0), tg_layer_linear(2, TG_INFER)));
     assert_ok(tg_layer_load(tree, stored("tree-1.safetensors")));
     assert_int_equal(tg_layer_maybe_param(tg_layer_child(tree, 0), "W")->shape.size[1], 4);
+    assert_true(last_of(tg_layer_maybe_param(tg_layer_child(tree, 0), "W")) == 0.30337942F);
+    assert_true(last_of(tg_layer_maybe_param(tg_layer_child(tree, 2), "b")) == 0.15703264F);
     tg_layer_release(tree);
 }
 
@@ -76,22 +110,32 @@ TEST(outputs_schedules_costs_and_targets_open) {
     assert_ok(tg_dataset_create(&outputs));
     assert_ok(tg_dataset_add_file(outputs, NULL, stored("outputs.npz")));
     assert_int_equal(tg_shape_count(&tg_dataset_find(outputs, "output")->shape), 16);
+    assert_true(last_of(tg_dataset_find(outputs, "output")) == -0.33608034F);
     tg_dataset_destroy(outputs);
 
     tg_schedule_options options;
     tg_schedule_options_init(&options);
-    tg_schedule_shape shape;
-    assert_ok(tg_schedule_resolve(stored("schedule.csv"), &options, &shape));
-    assert_true(shape.devices == 2 && shape.micro_batches == 3);
+    tg_schedule *schedule = NULL;
+    int32_t count = 0;
+    assert_ok(tg_schedule_create(stored("schedule.csv"), &options, &schedule));
+    const tg_action *actions = tg_schedule_actions(schedule, 1, &count);
+    assert_true(count == 9 && actions[4].kind == TG_ACTION_WEIGHT_GRADIENT && actions[4].micro_batch == 0);
+    tg_schedule_destroy(schedule);
 
     tg_costs *costs = NULL;
     assert_ok(tg_costs_read(stored("costs-1.json"), 1, &costs));
     assert_string_equal(tg_costs_name(costs, 1), "1");
+    const tg_stage_cost *entries = tg_costs_entries(costs, &count);
+    assert_true(count == 7 && entries[6].activation == 5632 && entries[6].kept == 0);
+    assert_true(entries[5].forward == 0.001287 && entries[5].input_gradient == 0.0017625 &&
+                entries[5].weight_gradient == 0.001231);
     tg_costs_destroy(costs);
 
     tg_target target;
     assert_ok(tg_target_load(stored("target-1.json"), &target));
     assert_int_equal(target.tile_count, 736);
+    assert_string_equal(target.name, "half-mk2");
+    assert_true(target.link_bandwidth == 16e9);
 }
 
 int main(void) {
