@@ -4,6 +4,8 @@
 
 #include "tegula/types.h"
 
+#define TG_DTYPE_COUNT (TG_U64 + 1)
+
 static inline bool tg_dtype_is_half(tg_dtype type) {
     return type == TG_F16 || type == TG_BF16;
 }

@@ -28,6 +28,10 @@ void tg_set_error(const char *format, ...) {
     memcpy(last_error, message, strlen(message) + 1);
 }
 
+tg_status tg_report_failure(tg_status status, const char *message) {
+    return tg_fail(status, "%s", message ? message : "a callback failed");
+}
+
 tg_status tg_explain(tg_status status, const char *format, ...) {
     if (status == TG_OK) return status;
     char context[MESSAGE_BYTES];

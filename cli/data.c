@@ -53,7 +53,8 @@ tg_status cli_keep_table_names(const tg_dataset *data, tg_model *model) {
 }
 
 tg_table_options cli_table_options(const cli_table *table, const tg_model *model) {
-    tg_table_options options = TG_TABLE_OPTIONS_INIT;
+    tg_table_options options;
+    tg_table_options_init(&options);
     options.label_column = table->label_column;
     options.classes = tg_model_metadata(model, TG_METADATA_CLASSES);
     options.columns = tg_model_metadata(model, TG_METADATA_COLUMNS);

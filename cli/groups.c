@@ -6,7 +6,7 @@
 
 #define KEYS "lr|weight-decay|momentum|beta1|beta2|epsilon"
 
-static const tg_parameter_group inherits_all = {NULL, NAN, NAN, NAN, NAN, NAN, NAN};
+static const tg_parameter_group inherits_all = TG_PARAMETER_GROUP_INIT(NULL);
 
 /* GLOB,...:KEY=VALUE,... The group points into `copy`. */
 static bool read_group(char *copy, tg_parameter_group *out_group) {

@@ -17,6 +17,7 @@ void cli_describe_metrics(const tg_metrics *metrics, char *text, size_t bytes) {
 /* A resumed run may evaluate a step again for its results, but logs it only once. */
 static tg_status evaluate(cli_training *run, int64_t step) {
     cli_history *history = &run->history;
+    run->metrics = (tg_metrics)TG_METRICS_INIT;
     CLI_TRY(tg_executor_evaluate(run->evaluator, run->eval_data, &run->metrics));
     run->has_metrics = true;
     int64_t place = step + run->data_lead;

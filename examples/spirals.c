@@ -85,7 +85,7 @@ int main(int argc, char **argv) {
     int64_t steps_per_epoch = 0;
     check(tg_executor_set_data(trainer, training, &steps_per_epoch));
     for (int epoch = 1; epoch <= EPOCHS; epoch++) {
-        tg_metrics metrics;
+        tg_metrics metrics = TG_METRICS_INIT;
         check(tg_executor_train(trainer, steps_per_epoch, NULL));
         check(tg_executor_evaluate(evaluator, test, &metrics));
         printf("epoch %2d  loss %.4f  accuracy %.1f%%\n", epoch, metrics.loss, 100 * metrics.accuracy);

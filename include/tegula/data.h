@@ -32,8 +32,9 @@ typedef struct tg_table_options {
     /* NULL, or the training table's metadata, so that this one's classes and columns mean the same. */
     const char *classes, *columns;
 } tg_table_options;
-#define TG_TABLE_OPTIONS_INIT                                                                                \
-    { .size = sizeof(tg_table_options) }
+
+#define tg_table_options_init(options) tg_table_options_init_sized(options, sizeof(tg_table_options))
+TG_API void tg_table_options_init_sized(tg_table_options *options, size_t size);
 
 /* As tg_dataset_add_file, and also takes a CSV or TSV table; see docs/data.md. Its inputs become an f32 array
  * called `name`, or "x", and its label column one called "label". The names "y" and "label" take only that.

@@ -48,9 +48,12 @@ TG_API void tg_executor_request_stop(tg_executor *executor);
 TG_API bool tg_executor_cancel_stop(tg_executor *executor);
 
 typedef struct tg_metrics {
+    size_t size;
     double loss;
     double accuracy; /* 0..1, of the first head that has classes; NaN when none has */
 } tg_metrics;
+#define TG_METRICS_INIT                                                                                      \
+    { .size = sizeof(tg_metrics) }
 
 /* Checks that tg_executor_evaluate or tg_executor_infer would take the data. */
 TG_API tg_status tg_executor_check_data(const tg_executor *executor, const tg_dataset *data);
@@ -145,7 +148,8 @@ typedef struct tg_transfer_counts {
     int64_t moment_uploads, moment_downloads; /* of one moment, or of all */
     int64_t snapshots;                        /* of everything, for a checkpointer */
 } tg_transfer_counts;
-TG_API tg_transfer_counts tg_executor_transfers(const tg_executor *executor);
+/* The counts belong to the executor, and go on changing. */
+TG_API const tg_transfer_counts *tg_executor_transfers(const tg_executor *executor);
 
 /* Bytes that have crossed between tiles so far: counted while copying, or in direct mode from the plan. */
 TG_API int64_t tg_executor_exchanged_bytes(const tg_executor *executor);

@@ -50,7 +50,7 @@ typedef enum tg_layer_part {
     TG_LAYER_REF
 } tg_layer_part;
 
-typedef enum tg_presence { TG_UNKNOWN, TG_UNSET, TG_PRESENT } tg_presence;
+typedef enum tg_presence { TG_PRESENCE_UNKNOWN, TG_PRESENCE_UNSET, TG_PRESENCE_SET } tg_presence;
 
 TG_API tg_presence tg_layer_has(const tg_layer *layer, tg_layer_part part, const char *name);
 /* The declared names, in the order in which they were added. */
@@ -102,20 +102,18 @@ typedef struct tg_context {
 
 /* Outside state that is stored with the layer. What to_bytes points to need last only until the next call. */
 typedef struct tg_shim {
+    size_t size;
     tg_context context;
     tg_status (*to_bytes)(void *context, const void **out_bytes, size_t *out_size);
     tg_status (*from_bytes)(void *context, const void *bytes, size_t size);
 } tg_shim;
+#define TG_SHIM_INIT                                                                                         \
+    { .size = sizeof(tg_shim) }
 
 TG_API int32_t tg_layer_shim_count(const tg_layer *layer);
 /* NULL for an index out of range. It lasts until the next shim is added. */
 TG_API const tg_shim *tg_layer_shim(const tg_layer *layer, int32_t index);
 TG_API tg_status tg_layer_add_shim(tg_layer *layer, const tg_shim *shim);
-
-/* An array that owns its elements: a copy of `source`, without the name, or zeros if that has no data.
- * Releasing it sets `data` to NULL. */
-TG_API tg_status tg_array_create(const tg_array *source, tg_array *out_array);
-TG_API void tg_array_release(tg_array *array);
 
 TG_END_DECLS
 #endif

@@ -32,12 +32,17 @@ TG_API tg_layer *tg_layer_flatten(void);
 
 /* A window that is the same along every axis. For one that is not, set the layer's attributes. */
 typedef struct tg_window {
+    size_t size;
     int32_t rank; /* of the image, 1 to 3; 0: 2 */
-    int64_t size;
-    int64_t stride; /* 0: 1 for a convolution, the size for pooling */
+    int64_t kernel;
+    int64_t stride; /* 0: 1 for a convolution, the kernel for pooling */
     int64_t padding;
     int64_t dilation; /* 0: 1 */
 } tg_window;
+#define TG_WINDOW_INIT                                                                                       \
+    { .size = sizeof(tg_window) }
+/* Stands for a pointer to one: tg_layer_max_pool(TG_WINDOW(.kernel = 3, .stride = 2)). */
+#define TG_WINDOW(...) (&(const tg_window){.size = sizeof(tg_window), __VA_ARGS__})
 
 TG_API tg_layer *tg_layer_conv(int64_t outputs, int64_t inputs, const tg_window *window, bool bias);
 TG_API tg_layer *tg_layer_conv_transpose(int64_t outputs, int64_t inputs, const tg_window *window, bool bias);

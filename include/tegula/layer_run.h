@@ -49,9 +49,11 @@ TG_API tg_status tg_layer_finish_update(tg_layer *root, tg_updater *updater);
 
 /* A layer of the user's own. In a compiled program it is a call to the host, on the calling thread. */
 typedef struct tg_layer_functions {
+    size_t size;
     /* Makes `out_y` with tg_array_create. It may read the layer's parameters and run its children.
      * `out_backprop` is NULL in prediction; in training, leave it alone for a gradient of zero. A failure
-     * needs to leave nothing behind, and ends the call that ran the tree. */
+     * needs to leave nothing behind, is explained with tg_report_failure, and ends the call that ran the
+     * tree. */
     tg_status (*forward)(void *context, tg_layer *layer, const tg_array *x, tg_array *out_y,
                          tg_backprop *out_backprop);
     /* Optional. Sets dimensions and parameters, and initialises the children, each with a seed of its own.
@@ -61,20 +63,22 @@ typedef struct tg_layer_functions {
     /* Optional. `out_y` starts with the type and shape of `x`. Without it, compiling predicts from zeros. */
     tg_status (*output_shape)(void *context, tg_layer *layer, const tg_array *x, tg_array *out_y);
 } tg_layer_functions;
+#define TG_LAYER_FUNCTIONS_INIT                                                                              \
+    { .size = sizeof(tg_layer_functions) }
 
 /* `context` may be NULL, here and below. */
 TG_API tg_layer *tg_layer_custom(const char *name, const tg_layer_functions *functions,
                                  const tg_context *context);
 
-/* For the message of a failure in one of the user's functions. It returns `status`. */
-TG_API tg_status tg_layer_fail(tg_status status, const char *message);
-
 /* Each is optional, fires once for each use of the layer, and is given the debug layer. */
 typedef struct tg_debug_hooks {
+    size_t size;
     tg_status (*on_initialize)(void *context, tg_layer *layer, const tg_array *x, const tg_array *y);
     tg_status (*on_forward)(void *context, tg_layer *layer, const tg_array *x, bool is_training);
     tg_status (*on_backward)(void *context, tg_layer *layer, const tg_array *dy);
 } tg_debug_hooks;
+#define TG_DEBUG_HOOKS_INIT                                                                                  \
+    { .size = sizeof(tg_debug_hooks) }
 
 /* Computes what `child` does, and calls the hooks first. */
 TG_API tg_layer *tg_layer_debug(tg_layer *child, const tg_debug_hooks *hooks, const tg_context *context);

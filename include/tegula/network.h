@@ -34,7 +34,11 @@ TG_API tg_status tg_network_add_input(tg_network *network, const char *name, tg_
 /* A value that is known when compiling: a shape, a mask, a scalar. */
 TG_API tg_status tg_network_add_constant(tg_network *network, const tg_array *array);
 
-typedef enum tg_initializer_kind { TG_INIT_CONSTANT, TG_INIT_UNIFORM, TG_INIT_NORMAL } tg_initializer_kind;
+typedef enum tg_initializer_kind {
+    TG_INITIALIZER_CONSTANT,
+    TG_INITIALIZER_UNIFORM,
+    TG_INITIALIZER_NORMAL
+} tg_initializer_kind;
 
 /* How a weight is drawn: offset + scale * (0, a uniform in [-1, 1), or a standard normal). */
 typedef struct tg_initializer {

@@ -1,9 +1,10 @@
 /* How a model is compiled: what to compute, on which machine, and in what layout.
  *
- * Structs that start with their size can grow. Their initialisers are macros, which tell the library the size
- * that the caller was compiled with. */
+ * The initialisers are macros, which tell the library the size that the caller was compiled with. */
 #ifndef TEGULA_OPTIONS_H
 #define TEGULA_OPTIONS_H
+
+#include <math.h>
 
 #include "tegula/types.h"
 
@@ -49,6 +50,9 @@ typedef struct tg_parameter_group {
     const char *patterns; /* shell patterns, with commas between */
     double learning_rate, weight_decay, momentum, beta1, beta2, epsilon;
 } tg_parameter_group;
+/* A group that changes nothing yet. Zeros would not do: they are values. */
+#define TG_PARAMETER_GROUP_INIT(patterns)                                                                    \
+    { patterns, NAN, NAN, NAN, NAN, NAN, NAN }
 
 typedef enum tg_decay {
     TG_DECAY_NONE,
@@ -95,7 +99,7 @@ typedef struct tg_machine_options {
     int32_t worker_count; /* 0: as many as the process may use */
     bool steal_within_device;
     bool offline;        /* only compile: the executor takes no device memory, and can be saved but not run */
-    uint64_t chaos_seed; /* for tests. Not 0: work is shared and stolen in a random order */
+    uint64_t chaos_seed; /* not 0: to show up races, work is shared and stolen in a random order */
     struct tg_ranks *ranks; /* that share the devices; NULL: this process has them all. See tegula/ranks.h */
 } tg_machine_options;
 

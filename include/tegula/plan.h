@@ -2,7 +2,7 @@
  * weights and no data, and runs no model. Bytes are exact and times are modelled; see docs/planning.md.
  *
  * A plan never changes, so threads may share it. What its functions return lasts as long as it does, and is
- * NULL past the last index. The structs that they return may grow at their ends. */
+ * NULL past the last index. */
 #ifndef TEGULA_PLAN_H
 #define TEGULA_PLAN_H
 

@@ -4,8 +4,8 @@
  *
  * Tensors, sets and routines belong to their program and last as long as it does. A program remembers its
  * first failure, and every later call on it fails in the same way, so it is enough to check the call that
- * compiles; a creation that fails still gives a handle that is safe to pass on. One
- * thread at a time may use a program or an executor. */
+ * compiles; a creation that fails still gives a handle that is safe to pass on. One thread at a time may use
+ * a program or an executor. */
 #ifndef TEGULA_PROGRAM_H
 #define TEGULA_PROGRAM_H
 
@@ -109,11 +109,13 @@ TG_API tg_status tg_routine_while(tg_routine *routine, tg_routine *test, tg_tile
  * element that two vertices of a set write, that has no tile, or that is read before anything writes it. */
 
 typedef struct tg_tile_plan {
-    size_t size; /* set it to sizeof(tg_tile_plan) */
+    size_t size;
     bool fits;
     int32_t fullest_tile;
     int64_t tile_bytes_max, tile_bytes_limit;
 } tg_tile_plan;
+#define TG_TILE_PLAN_INIT                                                                                    \
+    { .size = sizeof(tg_tile_plan) }
 
 /* Compiles without taking any device memory. It succeeds whether or not the plan fits. */
 TG_API tg_status tg_routine_plan(tg_routine *entry, tg_tile_plan *out_plan);

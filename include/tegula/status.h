@@ -27,6 +27,9 @@ typedef enum tg_status {
 /* The message of this thread's last failed call. It lasts until the thread's next failure. */
 TG_API const char *tg_last_error(void);
 
+/* For a callback that fails: sets that message, and returns `status`. */
+TG_API tg_status tg_report_failure(tg_status status, const char *message);
+
 typedef enum tg_log_level {
     TG_LOG_DEBUG,
     TG_LOG_NOTICE,

@@ -1,4 +1,12 @@
-/* All of the public API. */
+/* All of the public API. Later releases keep its names, signatures, constants and members, and add others.
+ * There are three kinds of struct:
+ *
+ * - One that starts with `size` may gain members, for which an earlier caller gets the defaults. Start it
+ * from tg_NAME_init if it holds options, and otherwise from TG_NAME_INIT.
+ * - One that only the library makes, and lends by a pointer, may gain members at its end.
+ * - Any other is a plain value, such as a shape or an element of the caller's array, and never changes.
+ *
+ * An enum may gain values at its end. */
 #ifndef TEGULA_TEGULA_H
 #define TEGULA_TEGULA_H
 

@@ -2,11 +2,7 @@
 #ifndef TEGULA_TOPOLOGY_H
 #define TEGULA_TOPOLOGY_H
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-
-#include "tegula/status.h"
+#include "tegula/types.h"
 
 TG_BEGIN_DECLS
 

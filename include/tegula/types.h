@@ -12,7 +12,7 @@ TG_BEGIN_DECLS
 
 #define TG_MAX_RANK 8
 
-/* Devices compute with the types up to TG_BOOL. The rest occur in files and are converted on the way in. */
+/* Devices compute with the first seven. The rest occur in files, and are converted on the way in. */
 typedef enum tg_dtype {
     TG_F32,
     TG_F16,
@@ -26,8 +26,7 @@ typedef enum tg_dtype {
     TG_I16,
     TG_U16,
     TG_U32,
-    TG_U64,
-    TG_DTYPE_COUNT
+    TG_U64
 } tg_dtype;
 
 typedef struct tg_shape {
@@ -46,6 +45,11 @@ typedef struct tg_array {
 TG_API size_t tg_dtype_bytes(tg_dtype type);
 TG_API const char *tg_dtype_name(tg_dtype type);
 TG_API int64_t tg_shape_count(const tg_shape *shape);
+
+/* An array that owns its elements: a copy of `source`, without the name, or zeros if that has no data.
+ * Releasing it sets `data` to NULL. */
+TG_API tg_status tg_array_create(const tg_array *source, tg_array *out_array);
+TG_API void tg_array_release(tg_array *array);
 
 TG_END_DECLS
 #endif

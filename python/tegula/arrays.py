@@ -95,14 +95,19 @@ def view(c_array: Any, owner: object = None, writable: bool = True) -> Array:
 class Dataset(Mapping[str, Array]):
     """Named arrays, from memory or from files. Those in memory are shared, and those in files are mapped."""
 
-    def __init__(self, arrays: Mapping[str, ArrayLike] | None = None, *, pointer: Any = None) -> None:
-        """`pointer` is a `tg_dataset *` to take over."""
-        self.handle = Handle(pointer or result("tg_dataset *", lib.tg_dataset_create), lib.tg_dataset_destroy)
+    def __init__(self, arrays: Mapping[str, ArrayLike] | None = None) -> None:
+        self.handle = Handle(result("tg_dataset *", lib.tg_dataset_create), lib.tg_dataset_destroy)
         arena = Arena()
         self.handle.depend_on(arena, "arrays")
         for name, value in (arrays or {}).items():
             array = ffi.new("tg_array *", array_fields(arena, name, value))
             check(lib.tg_dataset_add_array(self.pointer, array))
+
+    @classmethod
+    def _taking_over(cls, pointer: Any) -> "Dataset":
+        data = cls.__new__(cls)
+        data.handle = Handle(pointer, lib.tg_dataset_destroy)
+        return data
 
     @classmethod
     def read(

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -20,7 +20,8 @@ Data = Mapping[str, ArrayLike]
 Signature = Sequence[tuple[str, DTypeLike, Sequence[int]]]
 
 
-class Metrics(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Metrics:
     loss: float
     accuracy: float
 
@@ -43,7 +44,7 @@ class Executor:
         arena = Arena()
         shapes = ffi.NULL if sample is None else arena.keep(as_dataset(sample)).pointer
         pointer = result(
-            "tg_executor *", lib.tg_executor_create, model.pointer, self.options.struct(arena), shapes
+            "tg_executor *", lib.tg_executor_create, model.pointer, self.options._struct(arena), shapes
         )
         self._handle = Handle(pointer, lib.tg_executor_destroy)
         self._handle.depend_on(model.handle, "model")
@@ -106,7 +107,7 @@ class Executor:
 
     def synthetic_data(self) -> Dataset:
         """Random data of the shapes that it takes, for timing."""
-        return Dataset(pointer=result("tg_dataset *", lib.tg_executor_synthetic_data, self.pointer))
+        return Dataset._taking_over(result("tg_dataset *", lib.tg_executor_synthetic_data, self.pointer))
 
     def train(self, steps: int) -> Array:
         """Makes updates from the data that was set, and gives each one's loss."""
@@ -117,7 +118,7 @@ class Executor:
         return losses
 
     def evaluate(self, data: Data) -> Metrics:
-        dataset, metrics = as_dataset(data), ffi.new("tg_metrics *")
+        dataset, metrics = as_dataset(data), ffi.new("tg_metrics *", {"size": ffi.sizeof("tg_metrics")})
         with interruptible(self.pointer):
             status = lib.tg_executor_evaluate(self.pointer, dataset.pointer, metrics)
         check(status)
@@ -129,7 +130,7 @@ class Executor:
         with interruptible(self.pointer):
             status = lib.tg_executor_infer(self.pointer, dataset.pointer if data else ffi.NULL, outputs)
         check(status)
-        return Dataset(pointer=outputs[0])
+        return Dataset._taking_over(outputs[0])
 
     def request_stop(self) -> None:
         """Makes the call in progress raise StoppedError before its next step."""
@@ -137,7 +138,7 @@ class Executor:
 
     def set_optimizer(self, optimizer: OptimizerOptions) -> None:
         arena = Arena()
-        check(lib.tg_executor_set_optimizer(self.pointer, optimizer.struct(arena)))
+        check(lib.tg_executor_set_optimizer(self.pointer, optimizer._struct(arena)))
         self.options.optimizer = optimizer
 
     def download(self) -> None:

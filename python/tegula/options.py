@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tegula._library import Arena, constant, ffi, lib
+from tegula.errors import InvalidError
 from tegula.ranks import LAUNCHER, join
 
 Mode = Literal["training", "evaluation", "inference"]
@@ -22,7 +23,7 @@ class Head:
     label: str | None = None
     weight: float = 1.0
 
-    def fields(self, arena: Arena) -> list[Any]:
+    def _fields(self, arena: Arena) -> list[Any]:
         return [constant("TG_LOSS_", self.kind), arena.text(self.output), arena.text(self.label), self.weight]
 
 
@@ -58,7 +59,7 @@ class OptimizerOptions:
     decay_steps: int | None = None
     decay_factor: float | None = None
 
-    def struct(self, arena: Arena) -> Any:
+    def _struct(self, arena: Arena) -> Any:
         groups = [vars(group) | {"patterns": arena.text(group.patterns)} for group in self.groups]
         kind = constant("TG_OPTIMIZER_", self.kind)
         converted = {
@@ -83,12 +84,18 @@ class Machine:
     offline: bool = False
     ranks: Any = LAUNCHER  # that share the devices; see tegula.ranks.join
 
-    def struct(self, arena: Arena) -> Any:
+    def _struct(self, arena: Arena) -> Any:
         converted = {"exchange": constant("TG_EXCHANGE_", self.exchange), "ranks": join(self.ranks).pointer}
         return arena.struct("tg_machine_options", **vars(self) | converted)
 
 
-@dataclass
+def _precision(name: str) -> int:
+    if name not in ("f32", "bf16", "f16"):
+        raise InvalidError(f"the precision '{name}' is not one of f32, bf16, f16")
+    return constant("TG_", name)
+
+
+@dataclass(kw_only=True)
 class Options:
     """What to compute, on which machine and in what layout."""
 
@@ -113,14 +120,14 @@ class Options:
     gradients: Sequence[str] = ()
     loss_scale: float | None = None
 
-    def struct(self, arena: Arena) -> Any:
+    def _struct(self, arena: Arena) -> Any:
         converted = {
             "mode": constant("TG_MODE_", self.mode),
-            "heads": arena.array("tg_head", [head.fields(arena) for head in self.heads]),
+            "heads": arena.array("tg_head", [head._fields(arena) for head in self.heads]),
             "head_count": len(self.heads),
-            "optimizer": self.optimizer.struct(arena) if self.optimizer else ffi.NULL,
-            "machine": self.machine.struct(arena),
-            "precision": constant("TG_", self.precision),
+            "optimizer": self.optimizer._struct(arena) if self.optimizer else ffi.NULL,
+            "machine": self.machine._struct(arena),
+            "precision": _precision(self.precision),
             "split": self.split if isinstance(self.split, str) else ",".join(self.split) or None,
             "gradients": arena.texts(self.gradients),
             "gradient_count": len(self.gradients),

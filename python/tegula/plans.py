@@ -23,7 +23,7 @@ def plan(
     """Takes what an Executor takes, runs nothing, and gives the object that `tegula plan --json` prints, also
     when the model does not fit. `with_memory` adds every tile and every step of the program."""
     arena = Arena()
-    layout = dataclasses.replace(options or Options(), **changes).struct(arena)
+    layout = dataclasses.replace(options or Options(), **changes)._struct(arena)
     shapes = ffi.NULL if sample is None else arena.keep(as_dataset(sample)).pointer
     asked = arena.struct("tg_plan_options", iterations=iterations)
     pointer = result("tg_plan *", lib.tg_plan_create, model.pointer, layout, shapes, asked)

@@ -2,19 +2,25 @@
 
 import json
 import os
+from dataclasses import dataclass
 from itertools import count, takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from tegula._library import Arena, Handle, check, decode, encode, lib, result
 from tegula.executor import Executor
 
 
-class Finding(NamedTuple):
+@dataclass(frozen=True)
+class Finding:
+    """The members of `tg_finding`."""
+
     kind: str
     title: str
     detail: str
     flags: str
     cost_ms: float
+    saving: float
+    is_measured: bool
 
 
 class Profile(Handle):
@@ -28,7 +34,15 @@ class Profile(Handle):
         """The one that matters most comes first."""
         found = takewhile(bool, (lib.tg_profile_finding(self.pointer, index) for index in count()))
         return [
-            Finding(decode(f.kind), decode(f.title), decode(f.detail), decode(f.flags), f.cost_ms)
+            Finding(
+                decode(f.kind),
+                decode(f.title),
+                decode(f.detail),
+                decode(f.flags),
+                f.cost_ms,
+                f.saving,
+                f.is_measured,
+            )
             for f in found
         ]
 

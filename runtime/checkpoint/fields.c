@@ -1,4 +1,5 @@
 #include "runtime/checkpoint/fields.h"
+#include "base/number.h"
 
 #include <math.h>
 #include <string.h>

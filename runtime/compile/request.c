@@ -32,7 +32,7 @@ static double or_else(double own, double inherited) {
 }
 
 tg_parameter_group tg_optimizer_group(const tg_optimizer *optimizer, int32_t index) {
-    tg_parameter_group group = {"*", NAN, NAN, NAN, NAN, NAN, NAN};
+    tg_parameter_group group = TG_PARAMETER_GROUP_INIT("*");
     if (index < optimizer->group_count) group = optimizer->groups[index];
     return (tg_parameter_group){group.patterns,
                                 or_else(group.learning_rate, optimizer->learning_rate),

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/number.h"
 #include "base/sized.h"
 #include "runtime/executor/outputs.h"
 #include "runtime/streams/column.h"

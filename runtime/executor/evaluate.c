@@ -3,6 +3,7 @@
  * tail, are run apart. */
 #include <math.h>
 
+#include "base/sized.h"
 #include "kernels/loss.h"
 #include "runtime/executor/executor.h"
 #include "runtime/ops/loss.h"
@@ -130,7 +131,7 @@ static tg_status evaluate(tg_executor *executor, const tg_dataset *data, evaluat
 }
 
 static tg_metrics metrics_of(const tg_compilation *compiled, const evaluation *done) {
-    tg_metrics metrics = {0, NAN};
+    tg_metrics metrics = {sizeof metrics, .accuracy = NAN};
     for (int32_t t = 0; t < compiled->terms.count; t++) {
         const tg_term *term = &compiled->terms.items[t];
         const double *totals = done->totals[t];
@@ -144,11 +145,13 @@ static tg_metrics metrics_of(const tg_compilation *compiled, const evaluation *d
 
 tg_status tg_executor_evaluate(tg_executor *executor, const tg_dataset *data, tg_metrics *out_metrics) {
     TG_TRY(tg_executor_check(executor, TG_MODE_BIT(TG_MODE_EVALUATION), __func__));
-    if (!out_metrics) return tg_fail(TG_INVALID, "%s has nowhere to put the metrics", __func__);
+    TG_TRY(tg_sized_check(out_metrics, sizeof *out_metrics, "TG_METRICS_INIT"));
     evaluation sweep = {.run = {.collect = collect_step}};
     TG_TRY(tg_executor_open_sweep(executor, data, &sweep.run.feeder));
     tg_status status = evaluate(executor, data, &sweep);
     tg_feeder_destroy(sweep.run.feeder);
-    if (status == TG_OK) *out_metrics = metrics_of(executor->compiled, &sweep);
-    return status;
+    TG_TRY(status);
+    tg_metrics metrics = metrics_of(executor->compiled, &sweep);
+    tg_sized_write(&metrics, out_metrics, out_metrics->size);
+    return TG_OK;
 }

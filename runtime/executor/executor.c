@@ -161,6 +161,6 @@ int64_t tg_executor_exchanged_bytes(const tg_executor *executor) {
            (executor->engine ? tg_engine_exchanged_bytes(executor->engine) : 0);
 }
 
-tg_transfer_counts tg_executor_transfers(const tg_executor *executor) {
-    return executor ? executor->transfers : (tg_transfer_counts){0};
+const tg_transfer_counts *tg_executor_transfers(const tg_executor *executor) {
+    return executor ? &executor->transfers : NULL;
 }

@@ -155,11 +155,17 @@ tg_status tg_dataset_add_file(tg_dataset *dataset, const char *name, const char 
     return adopt(dataset, &contents, read_named(path, name && name[0] ? name : NULL, NULL, &contents));
 }
 
+void tg_table_options_init_sized(tg_table_options *options, size_t size) {
+    tg_table_options defaults = {.size = sizeof defaults};
+    tg_sized_write(&defaults, options, size);
+}
+
 tg_status tg_dataset_add_file_or_table(tg_dataset *dataset, const char *name, const char *path,
                                        const tg_table_options *options) {
     if (!dataset || !path) return tg_fail(TG_INVALID, "%s: the dataset or the path is NULL", __func__);
-    tg_table_options own = TG_TABLE_OPTIONS_INIT;
-    TG_TRY(tg_sized_read(options, &own, "TG_TABLE_OPTIONS_INIT"));
+    tg_table_options own;
+    tg_table_options_init(&own);
+    TG_TRY(tg_sized_read(options, &own, "tg_table_options_init"));
     tg_contents contents;
     return adopt(dataset, &contents, read_named(path, name && name[0] ? name : NULL, &own, &contents));
 }

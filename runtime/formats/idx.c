@@ -1,5 +1,6 @@
 /* IDX, the format of MNIST: two zero bytes, a type code, a rank, the sizes, and the elements, all big-endian.
  */
+#include "base/number.h"
 #include "runtime/formats/arrays.h"
 
 #include "base/size.h"

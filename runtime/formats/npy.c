@@ -1,4 +1,5 @@
 /* NumPy's .npy, versions 1 to 3: a magic string, a Python dict of three keys as text, and the elements. */
+#include "base/number.h"
 #include "runtime/formats/arrays.h"
 
 #include <ctype.h>

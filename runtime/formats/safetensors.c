@@ -1,4 +1,5 @@
 /* Safetensors: the length of a JSON header, the header, and the tensors' little-endian elements. */
+#include "base/number.h"
 #include "runtime/formats/arrays.h"
 
 #include <inttypes.h>

@@ -24,7 +24,7 @@ static tg_array images(const int64_t *sizes) {
 }
 
 static tg_layer *conv3(int64_t outputs, int64_t inputs, int64_t stride) {
-    return tg_layer_conv(outputs, inputs, &(tg_window){.size = 3, .stride = stride, .padding = 1}, false);
+    return tg_layer_conv(outputs, inputs, TG_WINDOW(.kernel = 3, .stride = stride, .padding = 1), false);
 }
 
 static tg_layer *append_conv_norm_relu(tg_layer *chain, int64_t outputs, int64_t inputs, int64_t stride) {
@@ -52,13 +52,13 @@ static tg_layer *mlp(const int64_t *sizes, tg_array *out_input) {
 }
 
 static tg_layer *cnn(const int64_t *sizes, tg_array *out_input) {
-    static const tg_window halving = {.size = 3, .stride = 2, .padding = 1};
+    const tg_window *halving = TG_WINDOW(.kernel = 3, .stride = 2, .padding = 1);
     *out_input = images(sizes);
     int64_t width = sizes[TG_BUILTIN_WIDTH];
     int64_t side = tg_ceil_div(sizes[TG_BUILTIN_IMAGE], 4);
     tg_layer *chain =
-        APPEND(conv_norm_relu(width, sizes[TG_BUILTIN_CHANNELS], 1), tg_layer_max_pool(&halving));
-    chain = APPEND(append_conv_norm_relu(chain, 2 * width, width, 1), tg_layer_max_pool(&halving));
+        APPEND(conv_norm_relu(width, sizes[TG_BUILTIN_CHANNELS], 1), tg_layer_max_pool(halving));
+    chain = APPEND(append_conv_norm_relu(chain, 2 * width, width, 1), tg_layer_max_pool(halving));
     return APPEND(chain, tg_layer_flatten(), tg_layer_linear(4 * width, 2 * width * side * side),
                   tg_layer_relu(), tg_layer_linear(sizes[TG_BUILTIN_CLASSES], 4 * width));
 }
@@ -68,7 +68,7 @@ static tg_layer *resnet_block(int64_t outputs, int64_t inputs, int64_t stride) {
                             tg_layer_batch_norm(outputs));
     tg_layer *skip = tg_layer_identity();
     if (stride != 1)
-        skip = APPEND(skip, tg_layer_conv(outputs, inputs, &(tg_window){.size = 1, .stride = stride}, false),
+        skip = APPEND(skip, tg_layer_conv(outputs, inputs, TG_WINDOW(.kernel = 1, .stride = stride), false),
                       tg_layer_batch_norm(outputs));
     tg_layer *sum = tg_layer_add(TG_LAYERS(tg_layer_labelled("body", body), tg_layer_labelled("skip", skip)));
     return CHAIN(inlined(sum), tg_layer_labelled("relu", tg_layer_relu()));
@@ -91,7 +91,7 @@ static tg_layer *resnet20(const int64_t *sizes, tg_array *out_input) {
 }
 
 static tg_layer *unet_down(int64_t outputs, int64_t inputs) {
-    return append_conv_norm_relu(CHAIN(tg_layer_max_pool(&(tg_window){.size = 2})), outputs, inputs, 1);
+    return append_conv_norm_relu(CHAIN(tg_layer_max_pool(TG_WINDOW(.kernel = 2))), outputs, inputs, 1);
 }
 
 /* The channels of inner(x), and then those of x. */
@@ -105,14 +105,14 @@ static tg_layer *unet(const int64_t *sizes, tg_array *out_input) {
     *out_input = images(sizes);
     int64_t width = sizes[TG_BUILTIN_WIDTH];
     int64_t channels = sizes[TG_BUILTIN_CHANNELS];
-    const tg_window doubling = {.size = 2, .stride = 2};
-    const tg_window overlapped = {.size = 4, .stride = 2, .padding = 1};
+    const tg_window *doubling = TG_WINDOW(.kernel = 2, .stride = 2);
+    const tg_window *overlapped = TG_WINDOW(.kernel = 4, .stride = 2, .padding = 1);
     tg_layer *bottom = APPEND(unet_down(4 * width, 2 * width),
-                              tg_layer_conv_transpose(2 * width, 4 * width, &doubling, true));
+                              tg_layer_conv_transpose(2 * width, 4 * width, doubling, true));
     tg_layer *up2 = APPEND(conv_norm_relu(2 * width, 4 * width, 1),
-                           tg_layer_conv_transpose(width, 2 * width, &overlapped, true));
+                           tg_layer_conv_transpose(width, 2 * width, overlapped, true));
     tg_layer *up1 = APPEND(conv_norm_relu(width, 2 * width, 1),
-                           tg_layer_conv(channels, width, &(tg_window){.size = 1}, true));
+                           tg_layer_conv(channels, width, TG_WINDOW(.kernel = 1), true));
     tg_layer *inner = CHAIN(tg_layer_labelled("down2", unet_down(2 * width, width)),
                             unet_skip(tg_layer_labelled("bottom", bottom)), tg_layer_labelled("up2", up2));
     return CHAIN(tg_layer_labelled("down1", conv_norm_relu(width, channels, 1)), unet_skip(inlined(inner)),

@@ -1,10 +1,7 @@
 /* Layers that call the user's functions: the custom layer and the debug layer. */
+#include "base/sized.h"
 #include "runtime/layers/emit.h"
 #include "runtime/layers/initialize.h"
-
-tg_status tg_layer_fail(tg_status status, const char *message) {
-    return tg_fail(status, "%s", message ? message : "its function failed");
-}
 
 static tg_layer *with_context(tg_layer *layer, const tg_context *context) {
     if (context && layer->status == TG_OK)
@@ -29,10 +26,12 @@ tg_layer *tg_layer_custom(const char *name, const tg_layer_functions *functions,
     static const tg_layer_kind kind = {
         .name = "custom", .initialize = initialize_custom, .emit = emit_custom};
     tg_layer *layer = with_context(tg_layer_new(&kind, name), context);
-    if (!functions || !functions->forward)
-        return tg_layer_unless(layer, tg_fail(TG_INVALID, "a custom layer needs a forward function"));
-    if (layer->status == TG_OK) layer->functions = *functions;
-    return layer;
+    tg_layer_functions own = TG_LAYER_FUNCTIONS_INIT;
+    tg_status status = tg_sized_read(functions, &own, "TG_LAYER_FUNCTIONS_INIT");
+    if (status == TG_OK && !own.forward)
+        status = tg_fail(TG_INVALID, "a custom layer needs a forward function");
+    if (layer->status == TG_OK) layer->functions = own;
+    return tg_layer_unless(layer, status);
 }
 
 /* A debug layer puts a node that changes nothing on each side of its child. */
@@ -94,6 +93,8 @@ tg_layer *tg_layer_debug(tg_layer *child, const tg_debug_hooks *hooks, const tg_
                                        .emit = emit_debug};
     tg_layer *layer =
         with_context(tg_layer_with_children(tg_layer_new(&kind, kind.name), &child, 1), context);
-    if (hooks && layer->status == TG_OK) layer->hooks = *hooks;
+    tg_debug_hooks own = TG_DEBUG_HOOKS_INIT;
+    if (hooks) layer = tg_layer_unless(layer, tg_sized_read(hooks, &own, "TG_DEBUG_HOOKS_INIT"));
+    if (layer->status == TG_OK) layer->hooks = own;
     return tg_layer_named_after_children(layer, "debug(", "", ")");
 }

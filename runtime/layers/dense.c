@@ -45,7 +45,7 @@ tg_layer *tg_layer_linear(int64_t outputs, int64_t inputs) {
 static tg_status describe_normal(const tg_layer *layer, tg_initializer *out_initializer) {
     tg_attribute deviation = {0};
     TG_TRY(tg_layer_need_attr(layer, "deviation", TG_ATTRIBUTE_REAL, &deviation));
-    *out_initializer = (tg_initializer){TG_INIT_NORMAL, .scale = deviation.real};
+    *out_initializer = (tg_initializer){TG_INITIALIZER_NORMAL, .scale = deviation.real};
     return TG_OK;
 }
 

@@ -34,8 +34,8 @@ static tg_entry *find_set(const tg_layer *layer, tg_layer_part part, const char 
 
 tg_presence tg_layer_has(const tg_layer *layer, tg_layer_part part, const char *name) {
     const tg_entry *entry = tg_layer_find(layer, part, name);
-    if (!entry) return TG_UNKNOWN;
-    return entry->is_set ? TG_PRESENT : TG_UNSET;
+    if (!entry) return TG_PRESENCE_UNKNOWN;
+    return entry->is_set ? TG_PRESENCE_SET : TG_PRESENCE_UNSET;
 }
 
 static tg_status check_request(const tg_layer *layer, tg_layer_part part, const char *name) {

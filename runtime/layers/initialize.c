@@ -31,7 +31,7 @@ static tg_status infer_dims(tg_layer *layer, const tg_array *x, const tg_array *
     }
     /* Class labels do not say how many classes there are. */
     bool has_width = y && tg_dtype_is_float(y->type) && y->shape.rank >= 2;
-    if (!has_width || tg_layer_has(layer, TG_LAYER_DIM, "nO") != TG_UNSET) return TG_OK;
+    if (!has_width || tg_layer_has(layer, TG_LAYER_DIM, "nO") != TG_PRESENCE_UNSET) return TG_OK;
     return tg_layer_set_dim(layer, "nO", width_of(y, axis), false);
 }
 

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/sized.h"
 #include "runtime/layers/programs.h"
 #include "runtime/layers/tree.h"
 #include "tegula/layer_kinds.h"
@@ -246,12 +247,12 @@ const tg_shim *tg_layer_shim(const tg_layer *layer, int32_t index) {
 }
 
 tg_status tg_layer_add_shim(tg_layer *layer, const tg_shim *shim) {
-    if (!shim) return tg_fail(TG_INVALID, "the shim is NULL");
+    tg_shim own = TG_SHIM_INIT;
+    TG_TRY(tg_sized_read(shim, &own, "TG_SHIM_INIT"));
     tg_status status = tg_layer_status(layer);
-    if (status == TG_OK && (!shim->to_bytes || !shim->from_bytes))
+    if (status == TG_OK && (!own.to_bytes || !own.from_bytes))
         status = tg_fail(TG_INVALID, "a shim needs both to_bytes and from_bytes");
-    tg_shim copy = *shim;
-    if (status == TG_OK) status = TG_PUSH(layer->shims, copy);
-    if (status != TG_OK) tg_context_release(&copy.context);
+    if (status == TG_OK) status = TG_PUSH(layer->shims, own);
+    if (status != TG_OK) tg_context_release(&own.context);
     return status;
 }

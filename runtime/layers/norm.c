@@ -2,7 +2,7 @@
 #include "runtime/layers/emit.h"
 #include "tegula/layer_kinds.h"
 
-static const tg_initializer ones = {TG_INIT_CONSTANT, .offset = 1};
+static const tg_initializer ones = {TG_INITIALIZER_CONSTANT, .offset = 1};
 
 /* A layer norm declares only the first two. */
 static tg_status describe_norm(const tg_layer *layer, tg_weight_spec *out_specs) {

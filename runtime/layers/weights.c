@@ -8,7 +8,7 @@
 #include "tegula/layer_model.h"
 
 tg_initializer tg_initializer_for_fan_in(double fan_in) {
-    return (tg_initializer){TG_INIT_UNIFORM, .scale = 1 / sqrt(fan_in)};
+    return (tg_initializer){TG_INITIALIZER_UNIFORM, .scale = 1 / sqrt(fan_in)};
 }
 
 static const char *join(tg_heap *heap, const char *path, const char *label) {

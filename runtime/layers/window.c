@@ -1,6 +1,7 @@
 /* Layers that slide a window over an image: convolutions and pooling. Their attributes are ONNX's. */
 #include <inttypes.h>
 
+#include "base/sized.h"
 #include "runtime/layers/emit.h"
 #include "runtime/layers/operator.h"
 #include "tegula/layer_kinds.h"
@@ -13,18 +14,27 @@ static tg_layer *with_repeated(tg_layer *layer, const char *name, int64_t value,
     return tg_layer_with_attr(layer, TG_INTEGERS(name, values, count));
 }
 
-static tg_layer *with_window(tg_layer *layer, const tg_window *window, bool is_pooling) {
-    if (!window || window->rank < 0 || window->rank > MAX_IMAGE_RANK || window->size < 1 ||
-        window->stride < 0 || window->padding < 0 || window->dilation < 0)
-        return tg_layer_unless(
-            layer,
-            tg_fail(TG_INVALID, "a window needs a rank of up to 3, a positive size and nothing negative"));
-    int32_t rank = window->rank ? window->rank : 2;
-    int64_t usual_stride = is_pooling ? window->size : 1;
-    layer = with_repeated(layer, "kernel_shape", window->size, rank);
-    layer = with_repeated(layer, "strides", window->stride ? window->stride : usual_stride, rank);
-    layer = with_repeated(layer, "pads", window->padding, 2 * rank);
-    return with_repeated(layer, "dilations", window->dilation ? window->dilation : 1, rank);
+static tg_status read_window(const tg_window *given, tg_window *out_window) {
+    tg_window window = TG_WINDOW_INIT;
+    TG_TRY(tg_sized_read(given, &window, "TG_WINDOW"));
+    if (window.rank < 0 || window.rank > MAX_IMAGE_RANK || window.kernel < 1 || window.stride < 0 ||
+        window.padding < 0 || window.dilation < 0)
+        return tg_fail(TG_INVALID,
+                       "a window needs a rank of up to 3, a positive kernel and nothing negative");
+    *out_window = window;
+    return TG_OK;
+}
+
+static tg_layer *with_window(tg_layer *layer, const tg_window *given, bool is_pooling) {
+    tg_window window;
+    tg_status status = read_window(given, &window);
+    if (status != TG_OK) return tg_layer_unless(layer, status);
+    int32_t rank = window.rank ? window.rank : 2;
+    int64_t usual_stride = is_pooling ? window.kernel : 1;
+    layer = with_repeated(layer, "kernel_shape", window.kernel, rank);
+    layer = with_repeated(layer, "strides", window.stride ? window.stride : usual_stride, rank);
+    layer = with_repeated(layer, "pads", window.padding, 2 * rank);
+    return with_repeated(layer, "dilations", window.dilation ? window.dilation : 1, rank);
 }
 
 tg_layer *tg_layer_max_pool(const tg_window *window) {

@@ -1,4 +1,5 @@
 #include "runtime/network/element_types.h"
+#include "base/number.h"
 
 #include <inttypes.h>
 

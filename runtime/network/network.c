@@ -176,7 +176,7 @@ static tg_status add_weight(tg_network *network, const tg_weight_options *option
     if (!array->name) return tg_fail(TG_INVALID, "a weight has no name; give it one");
     if (!tg_dtype_is_float(array->type))
         return tg_fail(TG_INVALID, "weight '%s' is not of a real type; add it as a constant", array->name);
-    if ((unsigned)options->initializer.kind > TG_INIT_NORMAL)
+    if ((unsigned)options->initializer.kind > TG_INITIALIZER_NORMAL)
         return tg_fail(TG_INVALID, "weight '%s' has an unknown kind of initialiser", array->name);
     TG_TRY(tg_explain(tg_contents_check_shape(&array->shape), "weight '%s'", array->name));
     TG_TRY(copy_array(network, &array));

@@ -40,8 +40,8 @@ void tg_weight_draw(const tg_weight *weight, uint64_t seed, float *out_elements)
     int64_t count = tg_shape_count(&weight->shape);
     for (int64_t i = 0; i < count; i++) {
         double unit = 0;
-        if (how->kind == TG_INIT_UNIFORM) unit = 2.0 * tg_random_uniform(&random) - 1;
-        if (how->kind == TG_INIT_NORMAL) unit = tg_random_normal(&random);
+        if (how->kind == TG_INITIALIZER_UNIFORM) unit = 2.0 * tg_random_uniform(&random) - 1;
+        if (how->kind == TG_INITIALIZER_NORMAL) unit = tg_random_normal(&random);
         out_elements[i] = (float)(how->offset + how->scale * unit);
     }
 }

@@ -31,7 +31,7 @@ static tg_status call_stream(void *context, const tg_frame *frame) {
 }
 
 tg_status tg_routine_plan(tg_routine *entry, tg_tile_plan *out_plan) {
-    TG_TRY(tg_sized_check(out_plan, sizeof *out_plan, "a size of sizeof(tg_tile_plan)"));
+    TG_TRY(tg_sized_check(out_plan, sizeof *out_plan, "TG_TILE_PLAN_INIT"));
     tg_translation translation = {0};
     tg_fullest_tile fullest = {0};
     tg_status status = tg_translate(entry, &translation);

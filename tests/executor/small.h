@@ -18,7 +18,7 @@ static inline void add_typed(tg_network *network, const char *name, tg_dtype typ
     tg_weight_options weight;
     tg_weight_options_init(&weight);
     weight.array = (tg_array){name, type, shape, NULL};
-    weight.initializer = (tg_initializer){TG_INIT_UNIFORM, offset, 0.4};
+    weight.initializer = (tg_initializer){TG_INITIALIZER_UNIFORM, offset, 0.4};
     weight.is_statistic = strstr(name, "running") != NULL;
     tg_network_add_weight(network, &weight);
 }

@@ -144,8 +144,8 @@ static double evaluate(tg_model *model, int64_t micro_batch, int32_t replicas) {
     run.options.replicas = replicas;
     assert_ok(small_data_create(&run.data));
     assert_ok(tg_executor_create(model, &run.options, run.data, &run.executor));
-    tg_metrics first;
-    tg_metrics again;
+    tg_metrics first = TG_METRICS_INIT;
+    tg_metrics again = TG_METRICS_INIT;
     assert_ok(tg_executor_evaluate(run.executor, run.data, &first));
     assert_ok(tg_executor_evaluate(run.executor, run.data, &again));
     assert_true(first.loss == again.loss);

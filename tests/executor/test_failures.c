@@ -127,7 +127,7 @@ static void make_marked_evaluator(session *self) {
 }
 
 static tg_status evaluate_and_stream(session *self) {
-    TG_TRY(tg_executor_evaluate(self->other, self->run.data, &(tg_metrics){0}));
+    TG_TRY(tg_executor_evaluate(self->other, self->run.data, &(tg_metrics)TG_METRICS_INIT));
     return tg_executor_stream(self->other, 2, fill_nothing, fill_nothing, NULL);
 }
 
@@ -222,7 +222,7 @@ TEST(null_handles) {
     assert_refused(tg_checkpointer_create("another", NULL));
     assert_refused(tg_checkpointer_wait(NULL));
     assert_refused(tg_executor_train(NULL, 1, NULL));
-    assert_refused(tg_executor_evaluate(NULL, self.run.data, &(tg_metrics){0}));
+    assert_refused(tg_executor_evaluate(NULL, self.run.data, &(tg_metrics)TG_METRICS_INIT));
     assert_refused(tg_executor_infer(NULL, self.run.data, &self.outputs));
     /* First with no executor, and then with nothing else. */
     for (int given = 0; given < 2; given++) {
@@ -246,8 +246,7 @@ TEST(null_handles) {
     assert_false(tg_executor_cancel_stop(NULL) || tg_executor_is_attached(NULL) ||
                  tg_executor_options(NULL) || tg_executor_steps(NULL) || tg_executor_rows_per_step(NULL) ||
                  tg_executor_exchanged_bytes(NULL) || tg_executor_has_moment(NULL, "gain", TG_MOMENT_FIRST) ||
-                 tg_executor_transfers(NULL).uploads || tg_checkpoint_options(NULL) ||
-                 *tg_checkpoint_note(NULL));
+                 tg_executor_transfers(NULL) || tg_checkpoint_options(NULL) || *tg_checkpoint_note(NULL));
     close_session(&self);
 }
 

@@ -57,8 +57,8 @@ TEST(any_change_of_form_keeps_the_state) {
     sgd.momentum = 0.5;
     assert_ok(tg_executor_set_optimizer(run.executor, &sgd));
     assert_ok(tg_executor_train(run.executor, 2, NULL));
-    assert_int_equal(tg_executor_transfers(run.executor).downloads, 0);
-    assert_int_equal(tg_executor_transfers(run.executor).uploads, 1);
+    assert_int_equal(tg_executor_transfers(run.executor)->downloads, 0);
+    assert_int_equal(tg_executor_transfers(run.executor)->uploads, 1);
     assert_float_equal(*elements_of(run.model, "a"), -(2 + 1 + 1.5), 0);
     assert_false(tg_model_weight_is_trained(run.model, 0));
 

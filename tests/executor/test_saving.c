@@ -65,8 +65,8 @@ TEST(a_loaded_executor_goes_on_bit_for_bit) {
         if (way == 2) assert_ok(tg_executor_detach(run.executor));
         assert_ok(tg_executor_save(run.executor, "saved"));
         assert_int_equal(tg_executor_is_attached(run.executor), way != 2);
-        assert_int_equal(tg_executor_transfers(run.executor).downloads, 1);
-        assert_int_equal(tg_executor_transfers(run.executor).moment_downloads, 1);
+        assert_int_equal(tg_executor_transfers(run.executor)->downloads, 1);
+        assert_int_equal(tg_executor_transfers(run.executor)->moment_downloads, 1);
         assert_ok(tg_executor_train(run.executor, AFTER, NULL));
         assert_int_equal(bits_from_another_process(), training_finish(&run));
     }
@@ -84,7 +84,7 @@ TEST(an_offline_executor_runs_only_once_loaded) {
         assert_fails(tg_executor_train(run.executor, AFTER, NULL), offline ? TG_INVALID : TG_OK,
                      "offline target");
         assert_ok(tg_executor_save(run.executor, "saved"));
-        assert_int_equal(tg_executor_transfers(run.executor).uploads, !offline);
+        assert_int_equal(tg_executor_transfers(run.executor)->uploads, !offline);
         bits[offline] = training_finish(&run);
     }
     assert_int_equal(bits_from_another_process(), bits[0]);
@@ -125,8 +125,8 @@ TEST(a_snapshot_is_of_its_moment) {
     assert_ok(tg_executor_train(run.executor, BEFORE, NULL));
     assert_ok(tg_checkpointer_write(writer, run.executor, "a \"note\""));
     assert_ok(tg_executor_train(run.executor, AFTER, NULL));
-    assert_int_equal(tg_executor_transfers(run.executor).downloads, 0);
-    assert_int_equal(tg_executor_transfers(run.executor).snapshots, 1);
+    assert_int_equal(tg_executor_transfers(run.executor)->downloads, 0);
+    assert_int_equal(tg_executor_transfers(run.executor)->snapshots, 1);
     uint64_t expected = training_finish(&run);
     assert_ok(tg_checkpointer_wait(writer));
     tg_checkpointer_destroy(writer);

@@ -6,8 +6,8 @@ static tg_dtype model_type;
 
 #define assert_transfers(executor, up, down)                                                                 \
     do {                                                                                                     \
-        assert_int_equal(tg_executor_transfers(executor).uploads, up);                                       \
-        assert_int_equal(tg_executor_transfers(executor).downloads, down);                                   \
+        assert_int_equal(tg_executor_transfers(executor)->uploads, up);                                      \
+        assert_int_equal(tg_executor_transfers(executor)->downloads, down);                                  \
     } while (0)
 
 static void start(training *run) {
@@ -129,8 +129,8 @@ static uint64_t train_with_pauses(int32_t replicas, bool detaches) {
         assert_ok(tg_executor_detach(run.executor));
         assert_false(tg_executor_is_attached(run.executor));
         assert_transfers(run.executor, round, round);
-        assert_int_equal(tg_executor_transfers(run.executor).moment_downloads, round);
-        assert_int_equal(tg_executor_transfers(run.executor).moment_uploads, round - 1);
+        assert_int_equal(tg_executor_transfers(run.executor)->moment_downloads, round);
+        assert_int_equal(tg_executor_transfers(run.executor)->moment_uploads, round - 1);
         if (round == 1) assert_ok(tg_executor_attach(run.executor));
     }
     return training_finish(&run);

@@ -19,7 +19,8 @@ static void touch_arrays(const tg_dataset *data) {
 }
 
 static void read_data(const char *path, const char *label_column) {
-    tg_table_options table = TG_TABLE_OPTIONS_INIT;
+    tg_table_options table;
+    tg_table_options_init(&table);
     table.label_column = label_column;
     for (int named = 0; named < 2; named++) {
         tg_dataset *data = NULL;

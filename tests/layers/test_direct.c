@@ -5,7 +5,6 @@
 #include "tests/layers/trees.h"
 
 #define SAMPLE(...) (&(tg_array){.type = TG_F32, .shape = TG_SHAPE(__VA_ARGS__)})
-#define WINDOW(...) (&(tg_window){__VA_ARGS__})
 
 static int64_t child_dim(const tg_layer *root, int32_t index, const char *name) {
     return tg_layer_maybe_dim(tg_layer_child(root, index), name);
@@ -14,8 +13,8 @@ static int64_t child_dim(const tg_layer *root, int32_t index, const char *name) 
 TEST(dimensions_are_inferred_from_the_samples) {
     tg_layer *inner = tg_layer_linear(TG_INFER, TG_INFER);
     tg_layer *root =
-        CHAIN(tg_layer_conv(4, TG_INFER, WINDOW(.size = 3), true), tg_layer_batch_norm(TG_INFER),
-              tg_layer_max_pool(WINDOW(.size = 2)), tg_layer_flatten(),
+        CHAIN(tg_layer_conv(4, TG_INFER, TG_WINDOW(.kernel = 3), true), tg_layer_batch_norm(TG_INFER),
+              tg_layer_max_pool(TG_WINDOW(.kernel = 2)), tg_layer_flatten(),
               tg_layer_concatenate(1, TG_LAYERS(tg_layer_linear(5, TG_INFER), tg_layer_identity())),
               tg_layer_residual(inner), tg_layer_linear(TG_INFER, TG_INFER), tg_layer_softmax(-1));
     assert_ok(tg_layer_initialize(root, SAMPLE(2, 3, 8, 6), SAMPLE(2, 7), 0));
@@ -124,9 +123,9 @@ TEST(layers_compute_known_values) {
                     REALS(TG_SHAPE(1, 2), -0.5F, 1));
     assert_computes(tg_layer_with_attr(known_linear(), TG_TEXT("activation", "Neg")), pair,
                     REALS(TG_SHAPE(1, 2), -2, -1));
-    assert_computes(tg_layer_max_pool(WINDOW(.size = 2)), image, REALS(TG_SHAPE(1, 1, 1, 1), 6));
+    assert_computes(tg_layer_max_pool(TG_WINDOW(.kernel = 2)), image, REALS(TG_SHAPE(1, 1, 1, 1), 6));
     assert_computes(tg_layer_global_pool(), image, REALS(TG_SHAPE(1, 1, 1, 1), 3));
-    assert_computes(tg_layer_average_pool(WINDOW(.size = 3, .padding = 1)), image,
+    assert_computes(tg_layer_average_pool(TG_WINDOW(.kernel = 3, .padding = 1)), image,
                     REALS(TG_SHAPE(1, 1, 1, 1), 12.F / 9));
     /* Two tokens with one head of width 1. The second's scores are 0 and ln 3. */
     const tg_array *tokens = REALS(TG_SHAPE(1, 2, 3), 0, 0, 4, 1, logf(3), 8);
@@ -232,11 +231,11 @@ TEST(gradients_agree_with_finite_differences) {
     tg_array_release(&x);
 
     x = random_array(4, TG_SHAPE(2, 2, 5, 4));
-    tg_layer *grouped = tg_layer_with_attr(tg_layer_conv(4, 2, WINDOW(.size = 3, .padding = 1), false),
+    tg_layer *grouped = tg_layer_with_attr(tg_layer_conv(4, 2, TG_WINDOW(.kernel = 3, .padding = 1), false),
                                            TG_INTEGER("group", 2));
     check_gradients(CHAIN(grouped, tg_layer_batch_norm(TG_INFER),
-                          tg_layer_conv_transpose(3, 4, WINDOW(.size = 2, .stride = 2), true),
-                          tg_layer_average_pool(WINDOW(.size = 3))),
+                          tg_layer_conv_transpose(3, 4, TG_WINDOW(.kernel = 2, .stride = 2), true),
+                          tg_layer_average_pool(TG_WINDOW(.kernel = 3))),
                     &x);
     tg_array_release(&x);
 

@@ -78,7 +78,7 @@ TEST(replacing_updates_every_parent_and_reference) {
     assert_ptr_equal(tg_layer_maybe_ref(tree.b, "s"), new_layer);
 
     assert_ok(tg_layer_replace(tree.r, tree.a, leaf("m"), NULL));
-    assert_int_equal(tg_layer_has(tree.r, TG_LAYER_REF, "x"), TG_UNSET);
+    assert_int_equal(tg_layer_has(tree.r, TG_LAYER_REF, "x"), TG_PRESENCE_UNSET);
     assert_ok(tg_layer_replace(tree.b, tree.r, leaf("unused"), &found));
     assert_false(found);
     tg_layer_release(tree.r);
@@ -101,13 +101,13 @@ TEST(removing_unsets_references_to_what_has_left) {
     sample tree = make_sample();
     assert_ok(tg_layer_remove(tree.r, tree.a, NULL));
     assert_string_equal(walk(tree.r, TG_WALK_PRE_ORDER).text, "rbs");
-    assert_int_equal(tg_layer_has(tree.r, TG_LAYER_REF, "x"), TG_UNSET);
-    assert_int_equal(tg_layer_has(tree.r, TG_LAYER_REF, "s"), TG_PRESENT);
+    assert_int_equal(tg_layer_has(tree.r, TG_LAYER_REF, "x"), TG_PRESENCE_UNSET);
+    assert_int_equal(tg_layer_has(tree.r, TG_LAYER_REF, "s"), TG_PRESENCE_SET);
     assert_ok(tg_layer_remove(tree.r, tree.s, NULL));
     assert_int_equal(tg_layer_child_count(tree.r), 1);
     assert_int_equal(tg_layer_child_count(tree.b), 0);
-    assert_int_equal(tg_layer_has(tree.r, TG_LAYER_REF, "s"), TG_UNSET);
-    assert_int_equal(tg_layer_has(tree.b, TG_LAYER_REF, "s"), TG_UNSET);
+    assert_int_equal(tg_layer_has(tree.r, TG_LAYER_REF, "s"), TG_PRESENCE_UNSET);
+    assert_int_equal(tg_layer_has(tree.b, TG_LAYER_REF, "s"), TG_PRESENCE_UNSET);
     tg_layer_release(tree.r);
 }
 
@@ -151,12 +151,13 @@ TEST(a_copy_is_deep_and_keeps_sharing) {
     assert_ptr_equal(tg_layer_maybe_ref(copy, "s"), s);
     assert_ptr_equal(tg_layer_maybe_ref(s, "self"), s);
     assert_int_equal(tg_layer_maybe_dim(s, "nI"), 1);
-    assert_int_equal(tg_layer_has(s, TG_LAYER_PARAM, "W"), TG_UNSET);
+    assert_int_equal(tg_layer_has(s, TG_LAYER_PARAM, "W"), TG_PRESENCE_UNSET);
     assert_true(param(s, "b")[0] == 5 && elements(tg_layer_maybe_grad(s, "b"))[0] == 6);
     assert_string_equal(tg_layer_maybe_attr(s, "note")->text, "kept");
     assert_string_equal(note_of(s), "shim");
 
-    assert_ok(tg_layer_add_shim(s, &(tg_shim){{.release = tg_free}, note_to_bytes, note_from_bytes}));
+    assert_ok(tg_layer_add_shim(
+        s, &(tg_shim){sizeof(tg_shim), {.release = tg_free}, note_to_bytes, note_from_bytes}));
     assert_fails(tg_layer_status(tg_layer_copy(copy)), TG_INVALID, "needs a copy function");
     tg_layer_release(copy);
 }

@@ -167,7 +167,8 @@ static void try_every_call(tg_layer *bad, tg_layer *good) {
     assert_true(tg_layer_id(bad) == 0 && !tg_layer_name(bad) && !tg_layer_label(bad) &&
                 !tg_layer_child(bad, 0));
     assert_true(!tg_layer_shim(bad, 0) && !tg_layer_part_name(bad, TG_LAYER_DIM, 0));
-    assert_true(tg_layer_has(bad, TG_LAYER_DIM, "a") == TG_UNKNOWN && tg_layer_maybe_dim(bad, "a") == -1);
+    assert_true(tg_layer_has(bad, TG_LAYER_DIM, "a") == TG_PRESENCE_UNKNOWN &&
+                tg_layer_maybe_dim(bad, "a") == -1);
     assert_true(!tg_layer_maybe_param(bad, "a") && !tg_layer_maybe_attr(bad, "a") &&
                 !tg_layer_maybe_ref(bad, "a"));
     tg_layer_release(tg_layer_retain(bad));
@@ -195,7 +196,7 @@ TEST(other_null_arguments_are_refused) {
     assert_refused(tg_layer_add_grad(layer, "W", NULL));
     assert_refused(tg_layer_set_attr(layer, NULL));
     assert_refused(tg_layer_add_shim(layer, NULL));
-    assert_refused(tg_layer_add_shim(layer, &(tg_shim){0}));
+    assert_refused(tg_layer_add_shim(layer, &(tg_shim)TG_SHIM_INIT));
     assert_refused(tg_layer_walk(layer, TG_WALK_PRE_ORDER, NULL, NULL));
     assert_refused(tg_layer_set_attr_on_all(layer, NULL, NULL));
     assert_refused(tg_param_scope_begin(layer, NULL, 0, NULL));

@@ -62,7 +62,8 @@ static tg_status run_child(void *context, tg_layer *layer, const tg_array *x, tg
 
 /* A custom layer that only runs its child. */
 static tg_layer *hosted(tg_layer *child) {
-    tg_layer *layer = tg_layer_custom("hosted", &(tg_layer_functions){.forward = run_child}, NULL);
+    tg_layer *layer = tg_layer_custom(
+        "hosted", &(tg_layer_functions){sizeof(tg_layer_functions), .forward = run_child}, NULL);
     assert_ok(tg_layer_insert_child(layer, 0, tg_layer_labelled("", child)));
     return layer;
 }
@@ -201,14 +202,14 @@ static tg_status misbehave(void *context, tg_layer *layer, const tg_array *x, tg
     (void)layer;
     (void)out_backprop;
     const faulty *how = context;
-    if (how->fault == REFUSES) return tg_layer_fail(TG_FAILED, "not today");
+    if (how->fault == REFUSES) return tg_report_failure(TG_FAILED, "not today");
     if (how->fault == CALLS_THE_ROOT) return tg_layer_predict(how->root, x, out_y);
     return how->fault == GIVES_NOTHING ? TG_OK : tg_array_create(ZEROS(5), out_y);
 }
 
 TEST(a_custom_layer_that_misbehaves_is_named) {
     faulty how = {REFUSES, NULL};
-    tg_layer_functions functions = {.forward = misbehave, .output_shape = same_shape};
+    tg_layer_functions functions = {sizeof functions, .forward = misbehave, .output_shape = same_shape};
     how.root = CHAIN(tg_layer_relu(), tg_layer_custom("mine", &functions, &(tg_context){.pointer = &how}));
     tg_array y;
     assert_fails(tg_layer_predict(how.root, ZEROS(2), &y), TG_FAILED, "layer 'mine': not today");
@@ -266,8 +267,9 @@ TEST(debug_hooks_fire_once_for_each_use) {
     tg_layer *doubling = tg_layer_linear(1, 1);
     assert_ok(tg_layer_set_param(doubling, "W", REALS(TG_SHAPE(1, 1), 2)));
     assert_ok(tg_layer_set_param(doubling, "b", ZEROS(1)));
-    tg_layer *watched = tg_layer_debug(doubling, &(tg_debug_hooks){on_initialize, on_forward, on_backward},
-                                       &(tg_context){.pointer = &seen});
+    tg_layer *watched = tg_layer_debug(
+        doubling, &(tg_debug_hooks){sizeof(tg_debug_hooks), on_initialize, on_forward, on_backward},
+        &(tg_context){.pointer = &seen});
     tg_layer *root = CHAIN(watched, tg_layer_retain(watched));
     const tg_array *x = REALS(TG_SHAPE(1, 1), 3);
     assert_ok(tg_layer_initialize(root, x, NULL, 0));

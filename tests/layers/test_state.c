@@ -31,9 +31,9 @@ TEST(ids_are_unique_across_threads) {
 TEST(a_dimension_is_present_unset_or_unknown) {
     tg_layer *layer = tg_layer_linear(3, TG_INFER);
     int64_t size = 0;
-    assert_int_equal(tg_layer_has(layer, TG_LAYER_DIM, "nO"), TG_PRESENT);
-    assert_int_equal(tg_layer_has(layer, TG_LAYER_DIM, "nI"), TG_UNSET);
-    assert_int_equal(tg_layer_has(layer, TG_LAYER_DIM, "nX"), TG_UNKNOWN);
+    assert_int_equal(tg_layer_has(layer, TG_LAYER_DIM, "nO"), TG_PRESENCE_SET);
+    assert_int_equal(tg_layer_has(layer, TG_LAYER_DIM, "nI"), TG_PRESENCE_UNSET);
+    assert_int_equal(tg_layer_has(layer, TG_LAYER_DIM, "nX"), TG_PRESENCE_UNKNOWN);
     assert_ok(tg_layer_get_dim(layer, "nO", &size));
     assert_int_equal(size, 3);
     assert_fails(tg_layer_get_dim(layer, "nI", &size), TG_INVALID,
@@ -57,9 +57,9 @@ TEST(a_parameter_or_gradient_is_present_unset_or_unknown) {
         const tg_array *(*maybe)(const tg_layer *, const char *) =
             is_param ? tg_layer_maybe_param : tg_layer_maybe_grad;
         tg_array value;
-        assert_int_equal(tg_layer_has(layer, part, "b"), TG_PRESENT);
-        assert_int_equal(tg_layer_has(layer, part, "W"), TG_UNSET);
-        assert_int_equal(tg_layer_has(layer, part, "V"), TG_UNKNOWN);
+        assert_int_equal(tg_layer_has(layer, part, "b"), TG_PRESENCE_SET);
+        assert_int_equal(tg_layer_has(layer, part, "W"), TG_PRESENCE_UNSET);
+        assert_int_equal(tg_layer_has(layer, part, "V"), TG_PRESENCE_UNKNOWN);
         assert_ok(get(layer, "b", &value));
         assert_true(elements(&value)[1] == (is_param ? 2 : 4));
         assert_fails(get(layer, "W", &value), TG_INVALID, "is unset");
@@ -69,8 +69,8 @@ TEST(a_parameter_or_gradient_is_present_unset_or_unknown) {
         assert_null(maybe(layer, "V"));
     }
     assert_ok(tg_layer_unset(layer, TG_LAYER_PARAM, "b"));
-    assert_int_equal(tg_layer_has(layer, TG_LAYER_PARAM, "b"), TG_UNSET);
-    assert_int_equal(tg_layer_has(layer, TG_LAYER_GRAD, "b"), TG_UNSET);
+    assert_int_equal(tg_layer_has(layer, TG_LAYER_PARAM, "b"), TG_PRESENCE_UNSET);
+    assert_int_equal(tg_layer_has(layer, TG_LAYER_GRAD, "b"), TG_PRESENCE_UNSET);
     tg_layer_release(layer);
 }
 
@@ -82,9 +82,9 @@ TEST(a_reference_is_present_unset_or_unknown_and_stays_in_the_tree) {
     assert_ok(tg_layer_set_ref(root, "deep", grandchild));
     assert_ok(tg_layer_set_ref(root, "self", root));
     assert_ok(tg_layer_declare(root, TG_LAYER_REF, "later"));
-    assert_int_equal(tg_layer_has(root, TG_LAYER_REF, "deep"), TG_PRESENT);
-    assert_int_equal(tg_layer_has(root, TG_LAYER_REF, "later"), TG_UNSET);
-    assert_int_equal(tg_layer_has(root, TG_LAYER_REF, "other"), TG_UNKNOWN);
+    assert_int_equal(tg_layer_has(root, TG_LAYER_REF, "deep"), TG_PRESENCE_SET);
+    assert_int_equal(tg_layer_has(root, TG_LAYER_REF, "later"), TG_PRESENCE_UNSET);
+    assert_int_equal(tg_layer_has(root, TG_LAYER_REF, "other"), TG_PRESENCE_UNKNOWN);
     assert_ok(tg_layer_get_ref(root, "deep", &found));
     assert_ptr_equal(found, grandchild);
     assert_fails(tg_layer_get_ref(root, "later", &found), TG_INVALID, "is unset");
@@ -94,7 +94,7 @@ TEST(a_reference_is_present_unset_or_unknown_and_stays_in_the_tree) {
     assert_null(tg_layer_maybe_ref(root, "other"));
     assert_fails(tg_layer_set_ref(root, "out", stranger), TG_INVALID, "out of its tree");
     assert_fails(tg_layer_set_ref(grandchild, "up", root), TG_INVALID, "out of its tree");
-    assert_int_equal(tg_layer_has(root, TG_LAYER_REF, "out"), TG_UNKNOWN);
+    assert_int_equal(tg_layer_has(root, TG_LAYER_REF, "out"), TG_PRESENCE_UNKNOWN);
     tg_layer_release(stranger);
     tg_layer_release(root);
 }
@@ -144,7 +144,7 @@ TEST(gradients_add_up_and_must_have_the_shape_of_their_parameter) {
     assert_ok(tg_layer_set_param(layer, "b", REALS(TG_SHAPE(2), 5, 6)));
     assert_true(place == param(layer, "b") && place[1] == 6);
     assert_ok(tg_layer_set_param(layer, "b", ZEROS(3)));
-    assert_int_equal(tg_layer_has(layer, TG_LAYER_GRAD, "b"), TG_UNSET);
+    assert_int_equal(tg_layer_has(layer, TG_LAYER_GRAD, "b"), TG_PRESENCE_UNSET);
     tg_layer_release(layer);
 }
 
@@ -222,7 +222,7 @@ TEST(a_failure_passes_up_through_constructors) {
     assert_fails(tg_layer_set_name(tree, "name"), TG_INVALID, "-3 is out of range");
     tg_layer_release(tree);
     assert_fails(tg_layer_status(tg_layer_dropout(1)), TG_INVALID, "below 1");
-    assert_fails(tg_layer_status(tg_layer_max_pool(&(tg_window){.rank = 4, .size = 1})), TG_INVALID, "rank");
+    assert_fails(tg_layer_status(tg_layer_max_pool(TG_WINDOW(.rank = 4, .kernel = 1))), TG_INVALID, "rank");
     assert_fails(tg_layer_status(tg_layer_tied_head(tg_layer_relu())), TG_INVALID, "must be an embedding");
     assert_fails(tg_layer_status(tg_layer_clone(tg_layer_relu(), -1)), TG_INVALID, "-1 clones");
 }

@@ -127,8 +127,10 @@ static inline tg_status same_shape(void *context, tg_layer *layer, const tg_arra
 }
 
 static inline tg_layer *custom_scale(calls *counts) {
-    return tg_layer_custom("scale", &(tg_layer_functions){scale_forward, scale_initialize, same_shape},
-                           &(tg_context){.pointer = counts});
+    return tg_layer_custom(
+        "scale",
+        &(tg_layer_functions){sizeof(tg_layer_functions), scale_forward, scale_initialize, same_shape},
+        &(tg_context){.pointer = counts});
 }
 
 /* A shim whose state is a short text. */
@@ -157,7 +159,7 @@ static inline tg_status note_from_bytes(void *note, const void *bytes, size_t si
 static inline tg_status add_note(tg_layer *layer, const char *text) {
     char note[NOTE_BYTES] = "";
     snprintf(note, sizeof note, "%s", text);
-    tg_shim shim = {{.copy = note_copy, .release = tg_free}, note_to_bytes, note_from_bytes};
+    tg_shim shim = {sizeof shim, {.copy = note_copy, .release = tg_free}, note_to_bytes, note_from_bytes};
     TG_TRY(note_copy(note, &shim.context.pointer));
     return tg_layer_add_shim(layer, &shim);
 }

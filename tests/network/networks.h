@@ -66,7 +66,7 @@ static inline void add_weight(tg_network *network, const char *name, tg_shape sh
     tg_weight_options weight;
     tg_weight_options_init(&weight);
     weight.array = (tg_array){name, TG_F32, shape, NULL};
-    weight.initializer = (tg_initializer){TG_INIT_UNIFORM, 1, 0.5};
+    weight.initializer = (tg_initializer){TG_INITIALIZER_UNIFORM, 1, 0.5};
     weight.is_statistic = strstr(name, "running") != NULL;
     tg_network_add_weight(network, &weight);
 }

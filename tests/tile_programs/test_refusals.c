@@ -1,4 +1,5 @@
 /* Hand-written programs that are wrong, or too large, and what their authors are told. */
+#include "base/number.h"
 #include "tests/tile_programs/building.h"
 
 static tg_tile_program *program;
@@ -96,7 +97,7 @@ TEST(a_branch_may_read_what_an_earlier_round_wrote) {
 
 TEST(a_plan_that_does_not_fit_never_runs) {
     restart();
-    tg_tile_plan plan = {.size = sizeof plan};
+    tg_tile_plan plan = TG_TILE_PLAN_INIT;
     assert_ok(tg_routine_plan(entry, &plan));
     assert_true(plan.fits);
     int64_t room = plan.tile_bytes_limit - 16; /* x and y each take 8 bytes of tile 4 */

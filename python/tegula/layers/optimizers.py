@@ -59,7 +59,7 @@ class Optimizer:
         self.nr_update: Counter[Key] = Counter()
         self._holders: dict[Key, Layer] = {}
         arena = Arena()
-        updater = result("tg_updater *", lib.tg_updater_create, self._options(1).struct(arena))
+        updater = result("tg_updater *", lib.tg_updater_create, self._options(1)._struct(arena))
         self._updater = Handle(updater, lib.tg_updater_destroy)
 
     def step_schedules(self) -> None:
@@ -84,7 +84,7 @@ class Optimizer:
         holder = self._holders[key]
         holder.put(lib.tg_layer_set_param, "value", weights)
         holder.put(lib.tg_layer_set_grad, "value", gradient)
-        check(lib.tg_updater_set_optimizer(self._updater.pointer, self._options(lr_scale).struct(arena)))
+        check(lib.tg_updater_set_optimizer(self._updater.pointer, self._options(lr_scale)._struct(arena)))
         check(lib.tg_layer_finish_update(holder.pointer, self._updater.pointer))
         weights[...], gradient[...] = holder.get(lib.tg_layer_maybe_param, "value"), 0
         self.nr_update[key] += 1

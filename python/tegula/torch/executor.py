@@ -116,10 +116,10 @@ class PoplarExecutor:
         if missing := set(options.anchored_gradients.values()) - used:
             raise InvalidError(f"no parameter or input that the model uses is called {sorted(missing)}")
         settings = tegula.Options(
-            "training" if self._trains else "inference",
-            program.heads,
-            self._described(used),
-            options.machine,
+            mode="training" if self._trains else "inference",
+            heads=program.heads,
+            optimizer=self._described(used),
+            machine=options.machine,
             micro_batch=program.micro_batch or tegula.WHOLE_ARRAYS,
             accumulate=options.Training.gradient_accumulation,
             replicas=options.replication_factor,

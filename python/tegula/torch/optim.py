@@ -7,6 +7,8 @@ import torch
 from tegula.errors import InvalidError, UnsupportedError
 from tegula.torch.options import notice_hint
 
+__all__ = ["SGD", "Adam", "AdamW"]
+
 _STATE_TYPES = (
     "accum_type",
     "velocity_accum_type",
