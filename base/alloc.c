@@ -152,6 +152,12 @@ char *tg_heap_format(tg_heap *heap, const char *format, ...) {
     return text;
 }
 
+tg_status tg_heap_keep_text(tg_heap *heap, const char **text) {
+    if (!*text) return TG_OK;
+    *text = tg_heap_copy(heap, *text, strlen(*text) + 1);
+    return *text ? TG_OK : TG_NO_MEMORY;
+}
+
 void tg_heap_release(tg_heap *heap) {
     while (heap->newest) {
         struct tg_heap_chunk *chunk = heap->newest;

@@ -44,6 +44,8 @@ typedef struct tg_heap {
 void *tg_heap_alloc(tg_heap *heap, size_t count, size_t size);
 void *tg_heap_copy(tg_heap *heap, const void *source, size_t bytes);
 char *tg_heap_format(tg_heap *heap, const char *format, ...) TG_PRINTF(2);
+/* Points `*text` at a copy of itself. NULL stays NULL. */
+tg_status tg_heap_keep_text(tg_heap *heap, const char **text);
 void tg_heap_release(tg_heap *heap);
 #define TG_HEAP_NEW(heap, type, count) ((type *)tg_heap_alloc(heap, (size_t)(count), sizeof(type)))
 

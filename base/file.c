@@ -6,9 +6,9 @@
 #include <libgen.h>
 #include <limits.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -100,6 +100,11 @@ void tg_file_remove_unfinished(const char *path) {
             is_temporary_suffix(entry->d_name + strlen(name)))
             unlinkat(dirfd(folder), entry->d_name, 0);
     closedir(folder);
+}
+
+bool tg_path_has_extension(const char *path, const char *extension) {
+    const char *dot = strrchr(path, '.');
+    return dot && strcasecmp(dot, extension) == 0;
 }
 
 tg_status tg_folder_make(const char *path) {

@@ -2,6 +2,7 @@
 #ifndef TG_BASE_FILE_H
 #define TG_BASE_FILE_H
 
+#include <stdbool.h>
 #include <stdio.h>
 
 #include "base/status.h"
@@ -15,6 +16,9 @@ tg_status tg_file_replace(const char *path, tg_file_writer writer, void *context
 
 /* TG_INVALID, with the reason, when tg_file_replace could not create `path`. */
 tg_status tg_file_check_replaceable(const char *path);
+
+/* Whether the name ends so, in either case: tg_path_has_extension(path, ".onnx"). */
+bool tg_path_has_extension(const char *path, const char *extension);
 
 /* Makes a folder, and any of its parents that are missing. TG_INVALID, with the reason, when it cannot. */
 tg_status tg_folder_make(const char *path);

@@ -37,9 +37,3 @@ float tg_random_normal(tg_random *random) {
     float radius = sqrtf(-2.0F * logf(1.0F - tg_random_uniform(random)));
     return radius * cosf(2.0F * (float)M_PI * tg_random_uniform(random));
 }
-
-uint64_t tg_hash_text(const char *text) {
-    uint64_t hash = 0xcbf29ce484222325U;
-    for (; *text; text++) hash = (hash ^ (unsigned char)*text) * 0x100000001b3U;
-    return hash;
-}

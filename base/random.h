@@ -32,7 +32,4 @@ int64_t tg_random_below(tg_random *random, int64_t bound);
 float tg_random_uniform(tg_random *random);
 float tg_random_normal(tg_random *random);
 
-/* FNV-1a, to turn a name into a stream. */
-uint64_t tg_hash_text(const char *text);
-
 #endif

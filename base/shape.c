@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "base/size.h"
 
@@ -49,6 +50,13 @@ void tg_shape_index(const tg_shape *shape, int64_t position, int64_t *out_index)
     out_index[0] = position;
 }
 
+tg_shape tg_shape_squeezed(const tg_shape *shape, int first) {
+    tg_shape result = {0};
+    for (int d = first; d < shape->rank; d++)
+        if (shape->size[d] != 1) result.size[result.rank++] = shape->size[d];
+    return result;
+}
+
 bool tg_shape_broadcast(const tg_shape *a, const tg_shape *b, tg_shape *out_shape) {
     tg_shape result = {.rank = a->rank > b->rank ? a->rank : b->rank};
     for (int back = 1; back <= result.rank; back++) {
@@ -69,6 +77,12 @@ tg_shape_string tg_shape_text(const tg_shape *shape) {
                                  shape->size[d]);
     result.text[used] = ']';
     return result;
+}
+
+bool tg_arrays_equal(const tg_array *a, const tg_array *b) {
+    if (a->type != b->type || !tg_shape_equal(&a->shape, &b->shape)) return false;
+    size_t bytes = (size_t)tg_shape_bytes(&a->shape, a->type);
+    return bytes == 0 || memcmp(a->data, b->data, bytes) == 0;
 }
 
 tg_view tg_view_dense(void *data, tg_dtype type, const tg_shape *shape) {

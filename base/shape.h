@@ -21,6 +21,8 @@ int64_t tg_shape_bytes(const tg_shape *shape, tg_dtype type);
 /* Between an element's indices and its row-major position. */
 int64_t tg_shape_position(const tg_shape *shape, const int64_t *index);
 void tg_shape_index(const tg_shape *shape, int64_t position, int64_t *out_index);
+/* The sizes from dimension `first` on, without those of 1. */
+tg_shape tg_shape_squeezed(const tg_shape *shape, int first);
 /* NumPy's rule. Returns false when the shapes do not agree. */
 bool tg_shape_broadcast(const tg_shape *a, const tg_shape *b, tg_shape *out_shape);
 
@@ -29,6 +31,9 @@ typedef struct tg_shape_string {
     char text[TG_MAX_RANK * 22 + 3];
 } tg_shape_string;
 tg_shape_string tg_shape_text(const tg_shape *shape);
+
+/* Whether the types, the shapes and the bits of the elements are the same. */
+bool tg_arrays_equal(const tg_array *a, const tg_array *b);
 
 tg_view tg_view_dense(void *data, tg_dtype type, const tg_shape *shape);
 

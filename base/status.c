@@ -1,6 +1,7 @@
 #include "base/status.h"
 
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -8,6 +9,7 @@
 enum { MESSAGE_BYTES = 4096 };
 
 static _Thread_local char last_error[MESSAGE_BYTES];
+static _Thread_local bool is_error_new; /* since a callback last began */
 static tg_log_fn log_function;
 static void *log_context;
 
@@ -26,10 +28,20 @@ void tg_set_error(const char *format, ...) {
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
     memcpy(last_error, message, strlen(message) + 1);
+    is_error_new = true;
 }
 
 tg_status tg_report_failure(tg_status status, const char *message) {
-    return tg_fail(status, "%s", message ? message : "a callback failed");
+    return tg_fail(status, "%s",
+                   message ? message : "the callback gave no reason; give one with tg_report_failure");
+}
+
+void tg_callback_begin(void) {
+    is_error_new = false;
+}
+
+tg_status tg_callback_end(tg_status status) {
+    return status == TG_OK || is_error_new ? status : tg_report_failure(status, NULL);
 }
 
 tg_status tg_explain(tg_status status, const char *format, ...) {

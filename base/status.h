@@ -16,6 +16,12 @@ void tg_set_error(const char *format, ...) TG_PRINTF(1);
 /* Puts "<context>: " before the message of a failed status, and returns the status. */
 tg_status tg_explain(tg_status status, const char *format, ...) TG_PRINTF(2);
 
+/* Around a call of a function of the user's. If that fails with no message, the result has one that says so,
+ * and not that of some earlier failure: `TG_CALL_BACK(fill(context, &array))`. */
+#define TG_CALL_BACK(call) (tg_callback_begin(), tg_callback_end(call))
+void tg_callback_begin(void);
+tg_status tg_callback_end(tg_status status);
+
 #define TG_TRY(call)                                                                                         \
     do {                                                                                                     \
         tg_status tg_tried = (call);                                                                         \

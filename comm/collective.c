@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/random.h"
+#include "base/hash.h"
 #include "comm/ranks.h"
 
 /* How long a rank that has failed waits for the others to hear of it. */

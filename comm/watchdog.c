@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/message.h"
 #include "base/size.h"
 #include "comm/ranks.h"
 
@@ -58,24 +59,20 @@ static void call_the_roll(tg_ranks *ranks) {
 }
 
 static void report(tg_ranks *ranks) {
-    char lines[sizeof ranks->cause - 256] = "";
-    size_t length = 0;
+    tg_message lines = {""};
     for (int answered = 0; answered < 2; answered++)
-        for (int32_t rank = 0, listed = 0;
-             rank < ranks->count && listed < LISTED_RANKS && length < sizeof lines; rank++) {
+        for (int32_t rank = 0, listed = 0; rank < ranks->count && listed < LISTED_RANKS; rank++) {
             const char *answer = ranks->texts[rank].text;
             if ((answer[0] != '\0') != answered) continue;
-            size_t room = sizeof lines - length;
-            length +=
-                (size_t)(answered
-                             ? snprintf(lines + length, room, "\n  %s", answer)
-                             : snprintf(lines + length, room,
-                                        "\n  rank %d does not answer: it is stopped, stuck or busy", rank));
+            if (answered)
+                tg_message_add(&lines, "", "\n  %s", answer);
+            else
+                tg_message_add(&lines, "", "\n  rank %d does not answer: it is stopped, stuck or busy", rank);
             listed++;
         }
     tg_ranks_break(ranks,
                    "nothing has moved for %g s; raise the timeout (--timeout) if so long a wait is normal%s",
-                   ranks->timeout, lines);
+                   ranks->timeout, lines.text);
 }
 
 void tg_ranks_watch(tg_ranks *ranks, double now) {

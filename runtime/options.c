@@ -36,8 +36,7 @@ tg_status tg_optimizer_copy_groups(tg_optimizer *optimizer, tg_heap *heap) {
         tg_heap_copy(heap, optimizer->groups, (size_t)optimizer->group_count * sizeof *groups);
     if (!groups) return TG_NO_MEMORY;
     for (tg_parameter_group *group = groups; group < groups + optimizer->group_count; group++)
-        if (group->patterns && !(group->patterns = tg_heap_format(heap, "%s", group->patterns)))
-            return TG_NO_MEMORY;
+        TG_TRY(tg_heap_keep_text(heap, &group->patterns));
     optimizer->groups = groups;
     return TG_OK;
 }

@@ -2,12 +2,11 @@
 
 #include <math.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "base/alloc.h"
 #include "base/clock.h"
+#include "base/thread.h"
 #include "scheduler/cpu.h"
 
 /* When the kernel keeps moving the caller away it has a reason, such as another process on that core, so
@@ -97,33 +96,17 @@ bool tg_pool_is_invited(const tg_pool *pool, int32_t thread) {
     return guest->accepted || atomic_load_explicit(&guest->received, memory_order_relaxed);
 }
 
-/* The application's signals go to its own threads. Faults stay open, so that its crash handler runs. */
-static int create_without_signals(pool_thread *thread) {
-    sigset_t blocked;
-    sigset_t saved;
-    sigfillset(&blocked);
-    sigdelset(&blocked, SIGSEGV);
-    sigdelset(&blocked, SIGBUS);
-    sigdelset(&blocked, SIGILL);
-    sigdelset(&blocked, SIGFPE);
-    pthread_sigmask(SIG_SETMASK, &blocked, &saved);
-    int error = pthread_create(&thread->handle, NULL, run_thread, thread);
-    pthread_sigmask(SIG_SETMASK, &saved, NULL);
-    return error;
-}
-
 static tg_status add_thread(tg_pool *pool, int32_t worker_count) {
     pool_thread *thread = TG_NEW(pool_thread, 1);
     if (!thread) return TG_NO_MEMORY;
     thread->pool = pool;
     thread->index = pool->worker_count;
-    int error = create_without_signals(thread);
-    if (error) {
+    char job[48];
+    snprintf(job, sizeof job, "is worker %d of %d", pool->worker_count + 1, worker_count);
+    tg_status status = tg_thread_start(run_thread, thread, job, &thread->handle);
+    if (status != TG_OK) {
         tg_free(thread);
-        return tg_fail(TG_IO_ERROR,
-                       "could not start worker %d of %d: %s; use fewer workers, or raise the limit on "
-                       "threads or memory",
-                       pool->worker_count + 1, worker_count, strerror(error));
+        return status;
     }
     /* Now, or its first wake-up could queue behind the caller on the caller's core. */
     pin(thread, thread->handle, worker_count);

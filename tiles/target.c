@@ -6,9 +6,9 @@
 #include <unistd.h>
 
 #include "base/json.h"
+#include "base/message.h"
 #include "base/number.h"
 #include "base/size.h"
-#include "base/word_list.h"
 #include "tiles/presets.h"
 
 enum { TARGET_VERSION = 1, HOST_TILES_PER_CORE = 4, NARROWEST_PANEL = 16, NARROWEST_VECTOR = 4 };
@@ -84,9 +84,9 @@ static const figure figures[] = {
     {FIELD(cache_bytes), TG_I64, 0, MAX_TILE_BYTES, true},
 };
 
-static tg_word_list preset_names(void) {
-    tg_word_list names = {""};
-    for (const tg_preset *preset = tg_presets; preset->name; preset++) tg_word_list_add(&names, preset->name);
+static tg_message preset_names(void) {
+    tg_message names = {""};
+    for (const tg_preset *preset = tg_presets; preset->name; preset++) tg_message_list(&names, preset->name);
     return names;
 }
 
@@ -99,11 +99,11 @@ static const tg_preset *find_preset(const char *name) {
 /* A misspelt key would silently leave a default. */
 static tg_status check_key(const char *key) {
     static const char *const others[] = {"version", "name", "base", "comment"};
-    tg_word_list known = {""};
+    tg_message known = {""};
     for (int i = 0; i < TG_COUNT_OF(others) + TG_COUNT_OF(figures); i++) {
         const char *candidate = i < TG_COUNT_OF(others) ? others[i] : figures[i - TG_COUNT_OF(others)].key;
         if (strcmp(key, candidate) == 0) return TG_OK;
-        tg_word_list_add(&known, candidate);
+        tg_message_list(&known, candidate);
     }
     return tg_fail(TG_INVALID, "\"%.60s\" is not a key of a target; the keys are %s", key, known.text);
 }

@@ -45,7 +45,7 @@ TG_API tg_status tg_model_load(tg_model *model, const char *path);
 /* The same, but each weight is read when it is needed, so that a rank takes only its own. The file may be
  * replaced or removed while the model lasts, but not written over. */
 TG_API tg_status tg_model_load_lazily(tg_model *model, const char *path);
-/* Writes the weights (.safetensors) or the whole model (.onnx). */
+/* Writes the weights (.safetensors or .npz) or the whole model (.onnx). */
 TG_API tg_status tg_model_save(tg_model *model, const char *path);
 /* Fails now if tg_model_save would refuse `path`, so that no training is lost to a mistyped one. */
 TG_API tg_status tg_model_check_path(const char *path);

@@ -112,7 +112,8 @@ typedef struct tg_tile_plan {
     size_t size;
     bool fits;
     int32_t fullest_tile;
-    int64_t tile_bytes_max, tile_bytes_limit;
+    /* As in a tg_plan_summary, a tile's bytes include the code reserve. */
+    int64_t tile_bytes_max, tile_bytes_limit, code_bytes;
 } tg_tile_plan;
 #define TG_TILE_PLAN_INIT                                                                                    \
     { .size = sizeof(tg_tile_plan) }

@@ -27,7 +27,7 @@ typedef enum tg_status {
 /* The message of this thread's last failed call. It lasts until the thread's next failure. */
 TG_API const char *tg_last_error(void);
 
-/* For a callback that fails: sets that message, and returns `status`. */
+/* For a callback that fails: gives its reason to the message of the call that ran it. Returns `status`. */
 TG_API tg_status tg_report_failure(tg_status status, const char *message);
 
 typedef enum tg_log_level {

@@ -9,7 +9,7 @@
 
 #include "base/alloc.h"
 #include "base/json.h"
-#include "runtime/network/message.h"
+#include "base/message.h"
 #include "tegula/types.h"
 
 typedef enum tg_field_kind {

@@ -1,9 +1,9 @@
 /* The model's graph, with its loss terms. */
 #include <string.h>
 
+#include "base/message.h"
 #include "base/number.h"
 #include "runtime/compile/passes.h"
-#include "runtime/network/message.h"
 #include "runtime/ops/arithmetic.h"
 #include "runtime/ops/loss.h"
 #include "runtime/ops/reduce.h"
@@ -62,12 +62,9 @@ static tg_shape without_axis(tg_shape shape, int axis) {
 
 /* Whether two shapes agree after their first dimension, leaving out sizes of 1. */
 static bool rows_agree(const tg_shape *a, const tg_shape *b) {
-    for (int i = 1, j = 1;; i++, j++) {
-        while (i < a->rank && a->size[i] == 1) i++;
-        while (j < b->rank && b->size[j] == 1) j++;
-        if (i >= a->rank || j >= b->rank) return i >= a->rank && j >= b->rank;
-        if (a->size[i] != b->size[j]) return false;
-    }
+    tg_shape a_row = tg_shape_squeezed(a, 1);
+    tg_shape b_row = tg_shape_squeezed(b, 1);
+    return tg_shape_equal(&a_row, &b_row);
 }
 
 /* The axis that the label lacks, the last if several would do. With no label to look at, images have their

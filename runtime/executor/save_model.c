@@ -1,6 +1,5 @@
 /* Saving an executor's model from rank 0, which takes the weights from the other ranks one at a time. */
 #include <string.h>
-#include <strings.h>
 
 #include "base/file.h"
 #include "runtime/executor/spread.h"
@@ -83,7 +82,7 @@ static tg_status write_model(void *context) {
     for (int32_t w = 0; w < model->weights.count; w++)
         self->arrays[w] =
             (tg_array){model->weights.items[w]->name, TG_F32, model->weights.items[w]->shape, NULL};
-    bool goes_in_turn = strcasecmp(strrchr(self->path, '.'), ".safetensors") == 0;
+    bool goes_in_turn = tg_path_has_extension(self->path, ".safetensors");
     return goes_in_turn ? tg_file_replace(self->path, write_in_turn, self) : write_whole(self);
 }
 

@@ -5,12 +5,6 @@
 #include "runtime/formats/dataset.h"
 #include "runtime/network/network.h"
 
-static tg_status keep_text(tg_heap *heap, const char **text) {
-    if (!*text) return TG_OK;
-    *text = tg_heap_copy(heap, *text, strlen(*text) + 1);
-    return *text ? TG_OK : TG_NO_MEMORY;
-}
-
 static tg_status keep_lists(tg_options *options, tg_heap *heap) {
     if (options->mode == TG_MODE_INFERENCE) options->head_count = 0;
     tg_head *heads = tg_heap_copy(heap, options->heads, (size_t)options->head_count * sizeof *heads);
@@ -20,10 +14,10 @@ static tg_status keep_lists(tg_options *options, tg_heap *heap) {
     options->heads = heads;
     options->gradients = names;
     for (int32_t h = 0; h < options->head_count; h++) {
-        TG_TRY(keep_text(heap, &heads[h].output));
-        TG_TRY(keep_text(heap, &heads[h].label));
+        TG_TRY(tg_heap_keep_text(heap, &heads[h].output));
+        TG_TRY(tg_heap_keep_text(heap, &heads[h].label));
     }
-    for (int32_t i = 0; i < options->gradient_count; i++) TG_TRY(keep_text(heap, &names[i]));
+    for (int32_t i = 0; i < options->gradient_count; i++) TG_TRY(tg_heap_keep_text(heap, &names[i]));
     return TG_OK;
 }
 
@@ -43,7 +37,7 @@ static tg_status keep_samples(tg_settings *settings, const tg_model *model, cons
         const tg_array *given = tg_dataset_array(sample, i);
         tg_array *kept = &settings->samples[i];
         *kept = (tg_array){given->name, given->type, given->shape, NULL};
-        TG_TRY(keep_text(&settings->heap, &kept->name));
+        TG_TRY(tg_heap_keep_text(&settings->heap, &kept->name));
         if (settings->options.micro_batch > 0 && kept->shape.rank > 0)
             kept->shape.size[0] = tg_min(kept->shape.size[0], settings->options.micro_batch);
         if (!is_read(model->network, &settings->options, kept->name)) continue;
@@ -66,7 +60,7 @@ tg_status tg_settings_keep(tg_settings *settings, const tg_model *model, const t
     settings->source = request->source;
 
     const char **texts[] = {&options->schedule, &options->split, &options->costs, &settings->machine.target};
-    for (int i = 0; i < TG_COUNT_OF(texts); i++) TG_TRY(keep_text(&settings->heap, texts[i]));
+    for (int i = 0; i < TG_COUNT_OF(texts); i++) TG_TRY(tg_heap_keep_text(&settings->heap, texts[i]));
     TG_TRY(keep_lists(options, &settings->heap));
     TG_TRY(tg_optimizer_copy_groups(&settings->optimizer, &settings->group_heap));
     settings->weight_count = model->weights.count;

@@ -6,8 +6,8 @@
 #ifndef TG_RUNTIME_EXECUTOR_SPREAD_H
 #define TG_RUNTIME_EXECUTOR_SPREAD_H
 
+#include "base/message.h"
 #include "runtime/executor/executor.h"
-#include "runtime/network/message.h"
 
 /* It lasts while the executor is attached. */
 struct tg_spread {

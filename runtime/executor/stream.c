@@ -16,11 +16,10 @@ typedef struct stream {
 static tg_status call_back(const stream *self, tg_step_fn function, const tg_array *arrays, int32_t count) {
     tg_engine *engine = self->run.executor->engine;
     tg_engine_pause(engine);
-    tg_status status = function(self->context, self->run.step, arrays, count);
+    tg_status status = TG_CALL_BACK(function(self->context, self->run.step, arrays, count));
     tg_engine_resume(engine);
-    if (status == TG_OK) return TG_OK;
-    return tg_fail(status, "the callback that %s ended the run at its step %" PRId64,
-                   arrays == self->inputs ? "fills the inputs" : "takes the outputs", self->run.step);
+    return tg_explain(status, "the callback that %s ended the run at its step %" PRId64,
+                      arrays == self->inputs ? "fills the inputs" : "takes the outputs", self->run.step);
 }
 
 static tg_status fetch(tg_run *run, const void **out_buffers) {

@@ -48,9 +48,9 @@ tg_status tg_classes_sort(tg_classes *classes) {
     return status;
 }
 
-tg_word_list tg_classes_text(const tg_classes *classes) {
-    tg_word_list list = {""};
+tg_message tg_classes_text(const tg_classes *classes) {
+    tg_message list = {""};
     for (size_t i = 0; i < json_array_size(classes->names); i++)
-        tg_word_list_add(&list, json_string_value(json_array_get(classes->names, i)));
+        tg_message_list(&list, json_string_value(json_array_get(classes->names, i)));
     return list;
 }

@@ -4,8 +4,8 @@
 
 #include <jansson.h>
 
+#include "base/message.h"
 #include "base/status.h"
-#include "base/word_list.h"
 
 /* Few enough that an f32 holds each number. */
 enum { TG_MAX_CLASSES = 1 << 16, TG_NO_CLASS = -1 };
@@ -24,6 +24,6 @@ tg_status tg_classes_add(tg_classes *classes, const char *name);
 /* Numbers them in the order of their characters, as Python's sorted() has them. */
 tg_status tg_classes_sort(tg_classes *classes);
 
-tg_word_list tg_classes_text(const tg_classes *classes);
+tg_message tg_classes_text(const tg_classes *classes);
 
 #endif

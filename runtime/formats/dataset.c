@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "base/random.h"
+#include "base/hash.h"
 #include "base/shape.h"
 #include "base/sized.h"
 #include "runtime/formats/arrays.h"
@@ -83,16 +83,16 @@ const char *tg_dataset_metadata(const tg_dataset *dataset, const char *key) {
     return NULL;
 }
 
-static void list_array(tg_word_list *list, const tg_array *array) {
-    char item[TG_WORD_LIST_BYTES];
+static void list_array(tg_message *list, const tg_array *array) {
+    char item[sizeof list->text];
     snprintf(item, sizeof item, "%.100s %s", array->name, tg_shape_text(&array->shape).text);
-    tg_word_list_add(list, item);
+    tg_message_list(list, item);
 }
 
-tg_word_list tg_dataset_text(const tg_dataset *dataset) {
-    tg_word_list list = {""};
+tg_message tg_dataset_text(const tg_dataset *dataset) {
+    tg_message list = {""};
     for (int32_t i = 0; i < tg_dataset_count(dataset); i++) list_array(&list, tg_dataset_array(dataset, i));
-    return list.text[0] ? list : (tg_word_list){"nothing"};
+    return list.text[0] ? list : (tg_message){"nothing"};
 }
 
 static tg_status add_member(tg_dataset *dataset, const tg_dataset_entry *entry) {
@@ -122,7 +122,7 @@ static tg_status adopt(tg_dataset *dataset, tg_contents *contents, tg_status sta
 }
 
 static tg_status pick_array(tg_contents *contents, const char *name) {
-    tg_word_list list = {""};
+    tg_message list = {""};
     for (int32_t i = 0; i < contents->entries.count; i++) {
         const tg_dataset_entry *entry = &contents->entries.items[i];
         list_array(&list, &entry->array);

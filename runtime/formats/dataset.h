@@ -2,7 +2,7 @@
 #ifndef TG_RUNTIME_FORMATS_DATASET_H
 #define TG_RUNTIME_FORMATS_DATASET_H
 
-#include "base/word_list.h"
+#include "base/message.h"
 #include "tegula/data.h"
 
 typedef struct tg_dataset_entry {
@@ -19,7 +19,7 @@ tg_status tg_dataset_add_zeros(tg_dataset *dataset, const tg_array *array, const
                                void **out_data);
 
 /* "x [60000, 28, 28], y [60000]", or "nothing", for messages. A long list ends in "...". */
-tg_word_list tg_dataset_text(const tg_dataset *dataset);
+tg_message tg_dataset_text(const tg_dataset *dataset);
 
 /* A new dataset with the named arrays of one file, such as a model's weights. */
 tg_status tg_dataset_open(const char *path, tg_dataset **out_dataset);

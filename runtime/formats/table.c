@@ -273,7 +273,7 @@ static tg_status add_arrays(table *t) {
 /* Says what was guessed, since a wrong guess would otherwise pass unseen. */
 static void describe(const table *t) {
     char start[64] = "no header";
-    char label[TG_WORD_LIST_BYTES + 64] = "";
+    char label[sizeof(tg_message) + 64] = "";
     if (t->form.header_row)
         snprintf(start, sizeof start, "its header in row %" PRId64, t->form.header_row);
     else if (t->form.title_rows)

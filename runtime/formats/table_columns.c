@@ -3,12 +3,12 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/word_list.h"
+#include "base/message.h"
 #include "runtime/formats/decimal.h"
 
-static tg_word_list all_names(const tg_table_form *form) {
-    tg_word_list names = {""};
-    for (int32_t column = 0; column < form->width; column++) tg_word_list_add(&names, form->names[column]);
+static tg_message all_names(const tg_table_form *form) {
+    tg_message names = {""};
+    for (int32_t column = 0; column < form->width; column++) tg_message_list(&names, form->names[column]);
     return names;
 }
 

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/message.h"
 #include "base/status.h"
 #include "runtime/layers/builtin_trees.h"
 #include "tegula/layer_model.h"
@@ -37,14 +38,12 @@ bool tg_builtin_exists(const char *name) {
 }
 
 static tg_status refuse_size(const tg_builtin *builtin, const char *text, size_t length) {
-    char defaults[256] = "";
-    size_t used = 0;
+    tg_message defaults = {""};
     for (int i = 0; i < TG_BUILTIN_SIZE_COUNT; i++)
         if (builtin->sizes[i])
-            used += (size_t)snprintf(defaults + used, sizeof defaults - used, "%c%s=%" PRId64,
-                                     used ? ',' : ':', size_rules[i].word, builtin->sizes[i]);
-    return tg_fail(TG_INVALID, "there is no size '%.*s'; the sizes and their defaults are %s%s", (int)length,
-                   text, builtin->name, defaults);
+            tg_message_add(&defaults, ",", "%s=%" PRId64, size_rules[i].word, builtin->sizes[i]);
+    return tg_fail(TG_INVALID, "there is no size '%.*s'; the sizes and their defaults are %s:%s", (int)length,
+                   text, builtin->name, defaults.text);
 }
 
 /* `text` is "WORD=NUMBER", up to a comma or the end. */

@@ -14,8 +14,9 @@ static tg_layer *with_context(tg_layer *layer, const tg_context *context) {
 static tg_status initialize_custom(tg_initialization *initialization, tg_layer *layer, const tg_array *x,
                                    const tg_array *y) {
     if (!layer->functions.initialize) return tg_initialize_children(initialization, layer, x, y);
-    return tg_explain(layer->functions.initialize(layer->context.pointer, layer, x, y, layer->seed),
-                      "layer '%s'", layer->name);
+    return tg_explain(
+        TG_CALL_BACK(layer->functions.initialize(layer->context.pointer, layer, x, y, layer->seed)),
+        "layer '%s'", layer->name);
 }
 
 static const char *emit_custom(tg_emitter *emitter, tg_layer *layer, const char *x) {
@@ -80,8 +81,8 @@ static const char *emit_debug(tg_emitter *emitter, tg_layer *layer, const char *
 static tg_status initialize_debug(tg_initialization *initialization, tg_layer *layer, const tg_array *x,
                                   const tg_array *y) {
     if (layer->hooks.on_initialize)
-        TG_TRY(tg_explain(layer->hooks.on_initialize(layer->context.pointer, layer, x, y), "layer '%s'",
-                          layer->name));
+        TG_TRY(tg_explain(TG_CALL_BACK(layer->hooks.on_initialize(layer->context.pointer, layer, x, y)),
+                          "layer '%s'", layer->name));
     return tg_initialize_children(initialization, layer, x, y);
 }
 

@@ -314,12 +314,6 @@ tg_status tg_attribute_from_array(const char *name, tg_attribute_kind kind, cons
     return TG_OK;
 }
 
-static bool arrays_equal(const tg_array *a, const tg_array *b) {
-    if (a->type != b->type || !tg_shape_equal(&a->shape, &b->shape)) return false;
-    size_t bytes = (size_t)tg_shape_bytes(&a->shape, a->type);
-    return !b->data || memcmp(a->data, b->data, bytes) == 0; /* only an empty array has no data */
-}
-
 tg_status tg_layer_set_attr(tg_layer *layer, const tg_attribute *attribute) {
     TG_TRY(check_request(layer, TG_LAYER_ATTR, attribute ? attribute->name : NULL));
     const char *name = attribute->name;
@@ -328,7 +322,7 @@ tg_status tg_layer_set_attr(tg_layer *layer, const tg_attribute *attribute) {
                       layer->name));
     /* Training loops set the same dropout rate at every step, which should not cost a compilation. */
     tg_entry *entry = find_set(layer, TG_LAYER_ATTR, name);
-    if (entry && entry->attribute.kind == attribute->kind && arrays_equal(&entry->value, &value))
+    if (entry && entry->attribute.kind == attribute->kind && tg_arrays_equal(&entry->value, &value))
         return TG_OK;
     tg_array copy = {0};
     TG_TRY(tg_array_create(&value, &copy));

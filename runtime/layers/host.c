@@ -129,8 +129,8 @@ tg_status tg_host_forward(tg_layer *layer, const tg_layer_functions *functions, 
                           tg_array *out_y, tg_backprop *out_backprop) {
     tg_array y = {0};
     tg_backprop backprop = {0};
-    tg_status status =
-        functions->forward(layer->context.pointer, layer, x, &y, out_backprop ? &backprop : NULL);
+    tg_status status = TG_CALL_BACK(
+        functions->forward(layer->context.pointer, layer, x, &y, out_backprop ? &backprop : NULL));
     if (status == TG_OK && (!y.data || tg_array_check_given(&y, true) != TG_OK))
         status = tg_fail(TG_INVALID, "its forward function made no output with tg_array_create");
     if (status != TG_OK) {
@@ -219,7 +219,8 @@ static tg_status backward(void *context, const tg_host_call *call) {
 static tg_status find_output_shape(const host_use *use, const tg_array *x, tg_array *out_y) {
     *out_y = *x;
     if (use->functions->output_shape) {
-        tg_status status = use->functions->output_shape(use->layer->context.pointer, use->layer, x, out_y);
+        tg_status status =
+            TG_CALL_BACK(use->functions->output_shape(use->layer->context.pointer, use->layer, x, out_y));
         return tg_explain(status == TG_OK ? tg_array_check_given(out_y, false) : status, "layer '%s'",
                           use->layer->name);
     }

@@ -4,8 +4,8 @@
 
 #include <inttypes.h>
 
+#include "base/hash.h"
 #include "base/number.h"
-#include "base/random.h"
 #include "runtime/layers/programs.h"
 #include "runtime/layers/weights.h"
 #include "runtime/network/model.h"

@@ -227,7 +227,7 @@ tg_status tg_layer_remove_child(tg_layer *layer, int32_t index) {
 tg_status tg_context_copy(const tg_context *context, tg_context *out_copy) {
     tg_context copy = *context;
     if (context->copy)
-        TG_TRY(context->copy(context->pointer, &copy.pointer));
+        TG_TRY(TG_CALL_BACK(context->copy(context->pointer, &copy.pointer)));
     else if (context->release)
         return tg_fail(TG_INVALID, "its context has a release function, so it needs a copy function too");
     *out_copy = copy;

@@ -158,8 +158,8 @@ static tg_status read_shims(const loading *job, int32_t index) {
         const tg_shim *shim = &layer->shims.items[i];
         const tg_array *bytes = &job->contents.entries.items[job->stand_ins[index].first_shim + i].array;
         size_t size = (size_t)tg_shape_bytes(&bytes->shape, bytes->type);
-        TG_TRY(tg_explain(shim->from_bytes(shim->context.pointer, bytes->data, size), "shim %d of layer '%s'",
-                          i, layer->name));
+        TG_TRY(tg_explain(TG_CALL_BACK(shim->from_bytes(shim->context.pointer, bytes->data, size)),
+                          "shim %d of layer '%s'", i, layer->name));
     }
     return TG_OK;
 }

@@ -160,7 +160,7 @@ tg_status tg_backprop_call(const tg_backprop *backprop, const tg_array *dy, tg_a
         return tg_fail(TG_INVALID, "the backprop is NULL or has been released, or out_dx is NULL");
     TG_TRY(tg_explain(tg_array_check_given(dy, true), "the output's gradient"));
     tg_array dx = {0};
-    tg_status status = backprop->call(backprop->context, dy, &dx);
+    tg_status status = TG_CALL_BACK(backprop->call(backprop->context, dy, &dx));
     if (status == TG_OK) status = tg_explain(tg_array_check_given(&dx, false), "the input's gradient");
     if (status == TG_OK)
         *out_dx = dx;

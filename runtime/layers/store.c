@@ -79,7 +79,7 @@ static tg_status add_shim(storing *job, int32_t index, int32_t number) {
     const tg_shim *shim = tg_layer_shim(tg_tree_layer(&job->tree, index), number);
     const void *bytes = NULL;
     size_t size = 0;
-    TG_TRY(shim->to_bytes(shim->context.pointer, &bytes, &size));
+    TG_TRY(TG_CALL_BACK(shim->to_bytes(shim->context.pointer, &bytes, &size)));
     tg_array array = {NULL, TG_U8, TG_SHAPE((int64_t)size), (void *)bytes};
     TG_TRY(tg_array_check_given(&array, true));
     array.data = tg_heap_copy(&job->heap, bytes, size);

@@ -122,7 +122,8 @@ tg_status tg_layer_walk(tg_layer *root, tg_walk_order order, tg_layer_visitor vi
     tg_tree_release(&tree);
     if (status == TG_OK) {
         for (int32_t i = 0; i < count; i++) tg_layer_retain(layers[i]);
-        for (int32_t i = 0; i < count && status == TG_OK; i++) status = visit(context, layers[i]);
+        for (int32_t i = 0; i < count && status == TG_OK; i++)
+            status = TG_CALL_BACK(visit(context, layers[i]));
         for (int32_t i = 0; i < count; i++) tg_layer_release(layers[i]);
     }
     tg_free(layers);

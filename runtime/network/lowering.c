@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/message.h"
 #include "base/number.h"
-#include "runtime/network/message.h"
 #include "runtime/ops/arithmetic.h"
 
 enum { MOST_NUMBERS = 1 << 20, MOST_ALLOCATED_BYTES = 256 << 20 };
@@ -69,7 +69,7 @@ static tg_value add_weight(tg_lowering *lowering, const tg_weight *weight) {
 }
 
 static void set(tg_lowering *lowering, int32_t value, tg_permuted x) {
-    if (x.stored == TG_NO_VALUE) x.layout = tg_layout_plain();
+    if (x.stored == TG_NO_VALUE) x.layout = tg_permutation_plain();
     lowering->values[value] =
         (tg_lowered){.is_set = true, .tensor = tg_permuted_unwrap(lowering->graph, x), .copy = x};
 }
@@ -115,7 +115,7 @@ tg_value tg_lower_input_in(tg_lowering *lowering, int32_t input, const tg_permut
 }
 
 tg_value tg_lower_input(tg_lowering *lowering, int32_t input) {
-    tg_permutation plain = tg_layout_plain();
+    tg_permutation plain = tg_permutation_plain();
     return tg_lower_input_in(lowering, input, &plain);
 }
 

@@ -4,10 +4,10 @@
 #include <fnmatch.h>
 #include <string.h>
 
+#include "base/message.h"
 #include "base/number.h"
 #include "base/sized.h"
 #include "runtime/network/inputs.h"
-#include "runtime/network/message.h"
 #include "runtime/options.h"
 
 void tg_model_options_init_sized(tg_model_options *options, size_t size) {

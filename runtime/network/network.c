@@ -4,8 +4,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/hash.h"
 #include "base/number.h"
-#include "base/random.h"
 #include "base/sized.h"
 #include "runtime/formats/arrays.h"
 #include "runtime/network/operators.h"
@@ -82,13 +82,6 @@ static tg_status grow_buckets(tg_network *network) {
     return TG_OK;
 }
 
-/* NULL stays NULL. */
-static tg_status copy_text(tg_network *network, const char **text) {
-    if (!*text) return TG_OK;
-    *text = tg_heap_copy(&network->memory.heap, *text, strlen(*text) + 1);
-    return *text ? TG_OK : TG_NO_MEMORY;
-}
-
 tg_status tg_network_define(tg_network *network, tg_network_value value) {
     if (!value.name || !value.name[0]) return tg_fail(TG_INVALID, "a value has no name; give it one");
     if (tg_network_find(network, value.name) != TG_ABSENT)
@@ -96,7 +89,7 @@ tg_status tg_network_define(tg_network *network, tg_network_value value) {
     if (network->values.count == TG_NETWORK_MAX_VALUES)
         return tg_fail(TG_INVALID, "the limit is %d values in a model", TG_NETWORK_MAX_VALUES);
     if (network->values.count == network->bucket_count) TG_TRY(grow_buckets(network));
-    TG_TRY(copy_text(network, &value.name));
+    TG_TRY(tg_heap_keep_text(&network->memory.heap, &value.name));
     value.root = network->values.count;
     TG_TRY(TG_PUSH(network->values, value));
     chain(network, network->values.count - 1);
@@ -116,7 +109,7 @@ static tg_status add_input(tg_network *network, const char *name, tg_dtype type,
         if (shape->size[d] == TG_SIZE_OPEN || (shape->size[d] == TG_SIZE_BATCH && d == 0))
             smallest.size[d] = 1;
         declaration->symbols[d] = symbols ? symbols[d] : NULL;
-        TG_TRY(copy_text(network, &declaration->symbols[d]));
+        TG_TRY(tg_heap_keep_text(&network->memory.heap, &declaration->symbols[d]));
     }
     TG_TRY(tg_explain(tg_contents_check_shape(&smallest), "input '%s'", name));
     return tg_network_define(network, (tg_network_value){name, TG_FROM_INPUT, .declaration = declaration});
@@ -134,7 +127,7 @@ static tg_status copy_array(tg_network *network, const tg_array **array) {
     tg_array *copy = tg_heap_copy(&network->memory.heap, *array, sizeof *copy);
     if (!copy) return TG_NO_MEMORY;
     *array = copy;
-    TG_TRY(copy_text(network, &copy->name));
+    TG_TRY(tg_heap_keep_text(&network->memory.heap, &copy->name));
     if (!data) return TG_OK;
     int64_t bytes = tg_shape_bytes(&copy->shape, copy->type);
     TG_TRY(tg_contents_allocate(&network->memory, bytes, &copy->data));
@@ -209,7 +202,7 @@ static tg_status copy_list(tg_network *network, const void *items, int32_t count
 /* Makes an attribute own what it points to. */
 static tg_status copy_attribute(tg_network *network, tg_attribute *attribute) {
     if (!attribute->name) return tg_fail(TG_INVALID, "an attribute has no name");
-    TG_TRY(copy_text(network, &attribute->name));
+    TG_TRY(tg_heap_keep_text(&network->memory.heap, &attribute->name));
     const void *list = NULL;
     switch (attribute->kind) {
     case TG_ATTRIBUTE_INTEGER:
@@ -226,7 +219,7 @@ static tg_status copy_attribute(tg_network *network, tg_attribute *attribute) {
         return TG_OK;
     case TG_ATTRIBUTE_TEXT:
         if (!attribute->text) break;
-        return copy_text(network, &attribute->text);
+        return tg_heap_keep_text(&network->memory.heap, &attribute->text);
     case TG_ATTRIBUTE_ARRAY:
         if (!attribute->array) break;
         TG_TRY(tg_array_check(&(tg_array){attribute->name, attribute->array->type, attribute->array->shape,
@@ -272,7 +265,7 @@ static tg_status add_node(tg_network *network, const tg_node_options *options) {
                             .output_count = options->output_count,
                             .attribute_count = options->attribute_count};
     const char **texts[] = {&node.op_type, &node.domain, &node.name, &node.layer};
-    for (int i = 0; i < TG_COUNT_OF(texts); i++) TG_TRY(copy_text(network, texts[i]));
+    for (int i = 0; i < TG_COUNT_OF(texts); i++) TG_TRY(tg_heap_keep_text(&network->memory.heap, texts[i]));
     const void *attributes = NULL;
     TG_TRY(copy_list(network, options->attributes, node.attribute_count, sizeof(tg_attribute), &attributes));
     node.attributes = (tg_attribute *)attributes;

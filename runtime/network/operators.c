@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "runtime/network/message.h"
+#include "base/message.h"
 
 static const tg_operator *const families[] = {
     tg_attention_operators, tg_einsum_operators,   tg_elementwise_operators, tg_host_operators,

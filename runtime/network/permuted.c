@@ -3,20 +3,20 @@
 #include "runtime/ops/reshape.h"
 #include "runtime/ops/transpose.h"
 
-tg_permutation tg_layout_plain(void) {
+tg_permutation tg_permutation_plain(void) {
     tg_permutation layout;
     for (int d = 0; d < TG_MAX_RANK; d++) layout.order[d] = d;
     return layout;
 }
 
-tg_permutation tg_layout_channels_last(int rank) {
-    tg_permutation layout = tg_layout_plain();
+tg_permutation tg_permutation_channels_last(int rank) {
+    tg_permutation layout = tg_permutation_plain();
     for (int d = 1; d < rank; d++) layout.order[d] = d == 1 ? rank - 1 : d - 1;
     return layout;
 }
 
-tg_permutation tg_layout_swapped(int a, int b) {
-    tg_permutation layout = tg_layout_plain();
+tg_permutation tg_permutation_swapped(int a, int b) {
+    tg_permutation layout = tg_permutation_plain();
     layout.order[a] = b;
     layout.order[b] = a;
     return layout;
@@ -51,7 +51,7 @@ bool tg_permuted_is_in(const tg_graph *graph, tg_permuted x, const tg_permutatio
 
 tg_value tg_permuted_store(tg_graph *graph, tg_permuted x, const tg_permutation *layout) {
     if (x.stored == TG_NO_VALUE || graph->status != TG_OK) return TG_NO_VALUE;
-    tg_permutation order = tg_layout_plain();
+    tg_permutation order = tg_permutation_plain();
     bool differs = false;
     for (int d = 0; d < rank_of(graph, x); d++) {
         order.order[layout->order[d]] = x.layout.order[d];
@@ -61,7 +61,7 @@ tg_value tg_permuted_store(tg_graph *graph, tg_permuted x, const tg_permutation 
 }
 
 tg_value tg_permuted_settle(tg_graph *graph, tg_permuted x) {
-    tg_permutation plain = tg_layout_plain();
+    tg_permutation plain = tg_permutation_plain();
     return tg_permuted_store(graph, x, &plain);
 }
 
@@ -119,7 +119,7 @@ tg_permuted tg_permuted_reshape(tg_graph *graph, tg_permuted x, const tg_shape *
         !find_places(&from, &x.layout, shape, places))
         return tg_permuted_plain(tg_reshape(graph, tg_permuted_settle(graph, x), shape));
 
-    tg_permutation layout = tg_layout_plain();
+    tg_permutation layout = tg_permutation_plain();
     tg_shape stored = {.rank = shape->rank};
     for (int d = 0; d < shape->rank; d++) {
         layout.order[d] = 0;
@@ -139,7 +139,7 @@ static tg_permuted with_rank(tg_graph *graph, tg_permuted x, int rank) {
 
 tg_permutation tg_permuted_align(tg_graph *graph, const tg_permuted *tensors, int32_t count,
                                  tg_value *out_stored) {
-    tg_permutation layout = tg_layout_plain();
+    tg_permutation layout = tg_permutation_plain();
     tg_permuted leader = tensors[0];
     int64_t best_claim = -1;
     int rank = 0;

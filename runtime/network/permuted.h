@@ -12,13 +12,13 @@ typedef struct tg_permuted {
     tg_permutation layout;
 } tg_permuted;
 
-tg_permutation tg_layout_plain(void);
+tg_permutation tg_permutation_plain(void);
 /* The layout that stores dimension 1 last. */
-tg_permutation tg_layout_channels_last(int rank);
-tg_permutation tg_layout_swapped(int a, int b);
+tg_permutation tg_permutation_channels_last(int rank);
+tg_permutation tg_permutation_swapped(int a, int b);
 
 static inline tg_permuted tg_permuted_plain(tg_value x) {
-    return (tg_permuted){x, tg_layout_plain()};
+    return (tg_permuted){x, tg_permutation_plain()};
 }
 
 tg_shape tg_permuted_shape(const tg_graph *graph, tg_permuted x);

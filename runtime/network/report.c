@@ -2,8 +2,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/message.h"
 #include "base/number.h"
-#include "runtime/network/message.h"
 #include "runtime/network/operators.h"
 
 #define LOSSLESS_EXPORT "dynamo=False, training=TRAINING, do_constant_folding=False"

@@ -4,9 +4,10 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/hash.h"
+#include "base/message.h"
 #include "base/number.h"
 #include "base/random.h"
-#include "runtime/network/message.h"
 #include "runtime/network/network.h"
 
 static tg_status check_range(const char *name, const tg_array *array) {
@@ -73,12 +74,6 @@ tg_status tg_model_materialize(const tg_model *model, tg_weight *weight) {
     return TG_OK;
 }
 
-static bool same_arrays(const tg_array *a, const tg_array *b) {
-    return a->type == b->type && tg_shape_equal(&a->shape, &b->shape) &&
-           (!tg_shape_count(&a->shape) ||
-            memcmp(a->data, b->data, (size_t)tg_shape_bytes(&a->shape, a->type)) == 0);
-}
-
 /* A PyTorch state has more than the model's weights: counters, buffers that became constants, and each tied
  * weight under all of its names. */
 static bool is_expected(const tg_model *model, const tg_dataset *file, const tg_array *array) {
@@ -88,7 +83,7 @@ static bool is_expected(const tg_model *model, const tg_dataset *file, const tg_
     if (tg_network_find(model->network, array->name) != TG_ABSENT) return true;
     for (int32_t i = 0; i < model->weights.count && array->shape.rank > 1; i++) {
         const tg_array *other = tg_dataset_find(file, model->weights.items[i]->name);
-        if (other && same_arrays(array, other)) return true;
+        if (other && tg_arrays_equal(array, other)) return true;
     }
     return false;
 }
@@ -115,7 +110,7 @@ static const tg_array *new_elements(const tg_model *model, const tg_dataset *fil
     if (!about->weight && !tg_model_could_adopt(model, value)) return NULL;
     const tg_array *array = tg_dataset_find(file, about->name);
     if (about->weight || !array) return array;
-    return tg_dtype_is_float(array->type) && !same_arrays(array, about->array) ? array : NULL;
+    return tg_dtype_is_float(array->type) && !tg_arrays_equal(array, about->array) ? array : NULL;
 }
 
 static tg_status check_array(const tg_array *array, const tg_shape *shape) {

@@ -9,8 +9,8 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/hash.h"
 #include "base/json.h"
-#include "base/random.h"
 
 enum { CACHE_VERSION = 1, MOST_ENTRIES = 8192, LIFE_SECONDS = 24 * 60 * 60, DIGITS = 17 };
 

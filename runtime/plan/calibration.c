@@ -10,7 +10,6 @@
 
 #include "base/clock.h"
 #include "base/hash.h"
-#include "base/random.h"
 #include "kernels/pointwise.h"
 #include "runtime/plan/cache.h"
 #include "runtime/plan/handoff.h"

@@ -1,89 +1,97 @@
 #include "runtime/plan/fit.h"
 
 #include <inttypes.h>
-#include <stdarg.h>
 
+#include "base/message.h"
 #include "runtime/plan/sites.h"
 #include "tegula/ranks.h"
 
-enum { MESSAGE_BYTES = 3072, BUFFERS_NAMED = 6 };
+enum { BUFFERS_NAMED = 6 };
 
-typedef struct message {
-    char text[MESSAGE_BYTES];
-    size_t length;
-} message;
+#define SAY(message, ...) tg_message_add(message, "", __VA_ARGS__)
 
-TG_PRINTF(2) static void say(message *self, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    int length = vsnprintf(self->text + self->length, sizeof self->text - self->length, format, arguments);
-    va_end(arguments);
-    self->length = (size_t)tg_min((int64_t)self->length + tg_max(length, 0), MESSAGE_BYTES - 1);
+/* What is live on the fullest tile of all, when most is. */
+typedef struct peak {
+    int32_t step; /* or TG_NONE */
+    tg_peak_buffers buffers;
+} peak;
+
+static tg_status find_peak(const tg_footprint *footprint, tg_heap *heap, peak *out_peak) {
+    int32_t device_count = footprint->program->device_count;
+    tg_live_bytes *live = TG_HEAP_NEW(heap, tg_live_bytes, footprint->liveness.steps.count);
+    int32_t *times = TG_HEAP_NEW(heap, int32_t, device_count);
+    tg_peak_buffers *buffers = TG_HEAP_NEW(heap, tg_peak_buffers, device_count);
+    if (!live || !times || !buffers) return TG_NO_MEMORY;
+    TG_TRY(tg_footprint_follow(footprint, live, times));
+    tg_footprint_list_peaks(footprint, times, buffers);
+    int32_t time = times[footprint->fullest_device];
+    *out_peak = (peak){time == TG_NONE ? TG_NONE : footprint->liveness.steps.items[time],
+                       buffers[footprint->fullest_device]};
+    return TG_OK;
 }
 
-static void say_buffers(message *self, const tg_peak_buffers *buffers, bool on_tile) {
+static void say_overflow(tg_message *message, const char *subject, const tg_footprint *footprint) {
+    const tg_target *target = &footprint->program->target;
+    int32_t device = footprint->fullest_device;
+    int32_t tile = footprint->fullest_tiles[device];
+    SAY(message,
+        "the %s does not fit %s: tile %d of device %d needs %" PRId64 " bytes and has %" PRId64 "; %" PRId64
+        " are always live",
+        subject, target->name, tile, device, footprint->tile_bytes_max, target->tile_bytes,
+        tg_footprint_arenas(footprint, device)[tile].always_live_bytes + target->code_bytes);
+}
+
+static void say_buffers(tg_message *message, const tg_peak_buffers *buffers, bool on_tile) {
+    SAY(message, ". The largest live there:");
     for (int32_t i = 0; i < tg_min(buffers->count, BUFFERS_NAMED); i++) {
         const tg_plan_buffer *buffer = &buffers->items[i];
-        say(self, "\n  %12" PRId64 " bytes  %.100s%s%.100s",
+        SAY(message, "\n  %12" PRId64 " bytes  %.100s%s%.100s",
             on_tile ? buffer->tile_bytes : buffer->device_bytes, buffer->layer, buffer->layer[0] ? ": " : "",
             buffer->name);
-        if (buffer->copies > 1) say(self, ", stashed for %d micro-batches", buffer->copies);
+        if (buffer->copies > 1) SAY(message, ", stashed for %d micro-batches", buffer->copies);
     }
 }
 
-static tg_status say_where(message *self, const tg_misfit *misfit, tg_heap *heap) {
+static tg_status say_where(tg_message *message, const tg_misfit *misfit, tg_heap *heap) {
     const tg_footprint *footprint = misfit->footprint;
-    const tg_program *program = footprint->program;
     tg_step_site *sites = NULL;
-    tg_live_bytes *live = TG_HEAP_NEW(heap, tg_live_bytes, footprint->liveness.steps.count);
-    int32_t *peak_times = TG_HEAP_NEW(heap, int32_t, program->device_count);
-    tg_peak_buffers *buffers = TG_HEAP_NEW(heap, tg_peak_buffers, program->device_count);
-    if (!live || !peak_times || !buffers) return TG_NO_MEMORY;
+    peak found;
     TG_TRY(tg_sites_find(misfit->compiled, heap, &sites));
-    TG_TRY(tg_footprint_follow(footprint, live, peak_times));
-    tg_footprint_list_peaks(footprint, peak_times, buffers);
-
-    int32_t device = footprint->fullest_device;
-    int32_t tile = footprint->fullest_tiles[device];
+    TG_TRY(find_peak(footprint, heap, &found));
     if (footprint->tiles_fit)
-        say(self,
+        SAY(message,
             "the model does not fit this machine: %s needs %" PRId64 " MiB of memory and may use %" PRId64,
             misfit->rank_count > 1 ? "a rank" : "the process", tg_ceil_div(footprint->process_bytes, 1 << 20),
             footprint->process_limit >> 20);
     else
-        say(self,
-            "the model does not fit %s: tile %d of device %d needs %" PRId64 " bytes and has %" PRId64
-            "; %" PRId64 " are always live",
-            program->target.name, tile, device, footprint->tile_bytes_max, program->target.tile_bytes,
-            tg_footprint_arenas(footprint, device)[tile].always_live_bytes + program->target.code_bytes);
-    if (peak_times[device] != TG_NONE) {
-        const tg_step_site *site = &sites[footprint->liveness.steps.items[peak_times[device]]];
-        say(self, ".\nThe peak is at the step '%s' of layer '%.100s' (%s)", site->name,
+        say_overflow(message, "model", footprint);
+    if (found.step != TG_NONE) {
+        const tg_step_site *site = &sites[found.step];
+        SAY(message, ".\nThe peak is at the step '%s' of layer '%.100s' (%s)", site->name,
             misfit->compiled->layers.items[site->layer].name, tg_phase_word(site->phase));
     }
-    say(self, ". The largest live there:");
-    say_buffers(self, &buffers[device], !footprint->tiles_fit);
+    say_buffers(message, &found.buffers, !footprint->tiles_fit);
     return TG_OK;
 }
 
-static void say_remedies(message *self, const tg_misfit *misfit, const tg_remedies *remedies) {
+static void say_remedies(tg_message *message, const tg_misfit *misfit, const tg_remedies *remedies) {
     const char *split = misfit->request->options.split;
-    if (remedies->count > 0) say(self, "\nEach of these was planned, and fits:");
+    if (remedies->count > 0) SAY(message, "\nEach of these was planned, and fits:");
     for (const tg_plan_remedy *remedy = remedies->items; remedy != TG_END(*remedies); remedy++) {
-        say(self, "\n  %s", remedy->flags);
+        SAY(message, "\n  %s", remedy->flags);
         if (!misfit->footprint->tiles_fit)
-            say(self, "  (%" PRId64 " bytes on the fullest tile)", remedy->tile_bytes_max);
+            SAY(message, "  (%" PRId64 " bytes on the fullest tile)", remedy->tile_bytes_max);
     }
     if (remedies->count == 0)
-        say(self,
+        SAY(message,
             "\nNo layout with as many rows in a step was found to fit; use a smaller model or batch, or %s.",
             misfit->footprint->tiles_fit ? "ranks on more machines" : "a target with more memory");
-    if (split && split[0]) say(self, "\nWithout --split, other cuts and more devices would be tried too.");
+    if (split && split[0]) SAY(message, "\nWithout --split, other cuts and more devices would be tried too.");
 }
 
 tg_status tg_fit_explain(const tg_misfit *misfit, double seconds, tg_heap *heap, tg_remedies *out_remedies,
                          const char **out_refusal) {
-    message refusal = {.length = 0};
+    tg_message refusal = {""};
     tg_heap scratch = {0};
     tg_status status = say_where(&refusal, misfit, &scratch);
     tg_heap_release(&scratch);
@@ -110,6 +118,29 @@ tg_status tg_fit_check(const tg_request *request, const tg_compilation *compiled
     tg_misfit misfit = {request, compiled, &footprint, tg_ranks_count(machine ? machine->ranks : NULL)};
     tg_status status = tg_footprint_measure(compiled, machine, misfit.rank_count, &footprint);
     if (status == TG_OK && !footprint.fits) status = refuse(&misfit);
+    tg_footprint_release(&footprint);
+    return status;
+}
+
+static tg_status refuse_tiles(const tg_footprint *footprint, tg_heap *heap) {
+    const tg_program *program = footprint->program;
+    peak found;
+    TG_TRY(find_peak(footprint, heap, &found));
+    tg_message refusal = {""};
+    say_overflow(&refusal, "program", footprint);
+    if (found.step != TG_NONE && program->steps.items[found.step].kind == TG_STEP_COMPUTE)
+        SAY(&refusal, ".\nThe peak is at the set '%.100s'",
+            program->sets.items[program->steps.items[found.step].set].name);
+    say_buffers(&refusal, &found.buffers, true);
+    return tg_fail(TG_DOES_NOT_FIT, "%s\nSpread them over more tiles, or use smaller regions.", refusal.text);
+}
+
+tg_status tg_fit_check_tiles(const tg_program *program) {
+    tg_footprint footprint;
+    tg_heap heap = {0};
+    tg_status status = tg_footprint_measure_tiles(program, &footprint);
+    if (status == TG_OK && !footprint.fits) status = refuse_tiles(&footprint, &heap);
+    tg_heap_release(&heap);
     tg_footprint_release(&footprint);
     return status;
 }

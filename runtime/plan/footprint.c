@@ -58,15 +58,22 @@ static tg_status measure_process(const tg_compilation *compiled, bool is_isolate
     return status;
 }
 
-tg_status tg_footprint_measure(const tg_compilation *compiled, const tg_machine_options *machine,
-                               int32_t rank_count, tg_footprint *out_footprint) {
-    const tg_program *program = &compiled->program;
+tg_status tg_footprint_measure_tiles(const tg_program *program, tg_footprint *out_footprint) {
     tg_footprint *footprint = out_footprint;
     *footprint = (tg_footprint){.program = program, .fullest_tiles = TG_NEW(int32_t, program->device_count)};
     if (!footprint->fullest_tiles) return TG_NO_MEMORY;
     TG_TRY(tg_liveness_analyze(program, &footprint->liveness));
     TG_TRY(tg_memory_plan_create(program, &footprint->liveness, TG_MEMORY_TILE_SIZES, &footprint->tiles));
     find_fullest(footprint);
+    footprint->fits = footprint->tiles_fit;
+    return TG_OK;
+}
+
+tg_status tg_footprint_measure(const tg_compilation *compiled, const tg_machine_options *machine,
+                               int32_t rank_count, tg_footprint *out_footprint) {
+    const tg_program *program = &compiled->program;
+    tg_footprint *footprint = out_footprint;
+    TG_TRY(tg_footprint_measure_tiles(program, footprint));
     TG_TRY(measure_process(compiled, machine && machine->exchange == TG_EXCHANGE_ISOLATED, rank_count,
                            footprint));
     bool runs_here = program->target.is_host && !(machine && machine->offline);

@@ -1,4 +1,4 @@
-/* The memory that a compiled program needs. Whether it fits its tiles is judged on the isolated plan,
+/* The memory that a program needs. Whether it fits its tiles is judged on the isolated plan,
  * whichever way it is run. */
 #ifndef TG_RUNTIME_PLAN_FOOTPRINT_H
 #define TG_RUNTIME_PLAN_FOOTPRINT_H
@@ -21,6 +21,8 @@ typedef struct tg_footprint {
 /* For a job of this many ranks. Release the result on failure too. */
 tg_status tg_footprint_measure(const tg_compilation *compiled, const tg_machine_options *machine,
                                int32_t rank_count, tg_footprint *out_footprint);
+/* The same for any program, with no account of the process. */
+tg_status tg_footprint_measure_tiles(const tg_program *program, tg_footprint *out_footprint);
 void tg_footprint_release(tg_footprint *footprint);
 
 static inline const tg_arena_plan *tg_footprint_arenas(const tg_footprint *footprint, int32_t device) {

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/median.h"
 #include "base/number.h"
 #include "base/shape.h"
 #include "base/size.h"
@@ -57,15 +58,6 @@ struct tg_probe {
     int32_t sample_counts[TG_MAX_PROBE_CORES], round_counts[TG_MAX_PROBE_CORES];
 };
 
-static int compare_reals(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-static double median(double *values, int32_t count) {
-    qsort(values, (size_t)count, sizeof *values, compare_reals);
-    return values[(count - 1) / 2];
-}
-
 double tg_probe_clock_seconds(void) {
     enum { READS = 64 };
     double samples[MOST_SAMPLES];
@@ -74,7 +66,7 @@ double tg_probe_clock_seconds(void) {
         for (int i = 1; i < READS; i++) tg_clock_seconds();
         samples[round] = (tg_clock_seconds() - start) / READS;
     }
-    return median(samples, MOST_SAMPLES);
+    return tg_median(samples, MOST_SAMPLES);
 }
 
 static int64_t first_vertex(const tg_probe *probe, int32_t core) {
@@ -265,7 +257,7 @@ static double conclude(tg_probe *probe) {
         int32_t count = probe->sample_counts[core];
         for (int32_t i = 0; i < count; i++)
             if (isnan(samples[i])) return 0;
-        sum += count < LEAST_SAMPLES ? fmin(samples[0], samples[1]) : median(samples + 1, count - 1);
+        sum += count < LEAST_SAMPLES ? fmin(samples[0], samples[1]) : tg_median(samples + 1, count - 1);
     }
     for (ring *one = probe->rings; one < probe->rings + RING_COUNT; one++)
         one->next = (one->next + (probe->round_counts[0] + 1) * one->round_bytes) % one->bytes;

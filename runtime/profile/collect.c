@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/median.h"
 #include "comm/ranks.h"
 #include "runtime/executor/executor.h"
 #include "runtime/profile/profile.h"

@@ -5,6 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/median.h"
 #include "runtime/profile/profile.h"
 
 static const double LONG_WAIT = 0.01; /* of a step */
@@ -28,22 +29,10 @@ typedef struct meter {
     TG_LIST(double) delays;
 } meter;
 
-static int compare_reals(const void *left, const void *right) {
-    double a = *(const double *)left;
-    double b = *(const double *)right;
-    return (a > b) - (a < b);
-}
-
 static int compare_edges(const void *left, const void *right) {
     const edge *a = left;
     const edge *b = right;
-    return a->time != b->time ? compare_reals(&a->time, &b->time) : b->rise - a->rise;
-}
-
-double tg_median(double *values, int32_t count) {
-    if (count == 0) return 0;
-    qsort(values, (size_t)count, sizeof *values, compare_reals);
-    return values[(count - 1) / 2];
+    return a->time != b->time ? (a->time > b->time) - (a->time < b->time) : b->rise - a->rise;
 }
 
 static double step_seconds(const tg_profile_rank *rank, int32_t step) {

@@ -46,12 +46,11 @@ static tg_status choose_cuts(tg_profile *profile, int32_t *out_first) {
     double *time = TG_HEAP_NEW(&profile->heap, double, count);
     double *cut_time = TG_HEAP_NEW(&profile->heap, double, count);
     if (!time || !cut_time) return TG_NO_MEMORY;
-    double common = INFINITY;
-    for (int32_t l = 0; l + 1 < count; l++) common = fmin(common, layers[l].link);
     for (int32_t l = 0; l < count; l++) {
         time[l] = tg_times_total(&layers[l].times) - layers[l].times.seconds[TG_BAR_REPLAY];
-        cut_time[l] = l + 1 < count && layers[l + 1].can_start_stage ? layers[l].link - common : INFINITY;
+        cut_time[l] = l + 1 < count && layers[l + 1].can_start_stage ? layers[l].link : INFINITY;
     }
+    tg_chain_charge_delays(cut_time, count);
     return tg_chain_partition(&(tg_chain){count, time, .cut_time = cut_time}, profile->shape.stages,
                               out_first, NULL);
 }

@@ -173,8 +173,6 @@ tg_status tg_profile_take_plan(tg_profile *profile, const tg_plan *plan);
 /* Under MPI all ranks call it together. */
 tg_status tg_profile_collect(tg_profile *profile, const tg_executor *executor);
 tg_status tg_profile_measure(tg_profile *profile);
-/* Sorts the values. Of none it is 0. */
-double tg_median(double *values, int32_t count);
 /* What one core of this machine can do in f32 products, measured in a few milliseconds. */
 tg_status tg_measure_peak_flops(tg_isa isa, double *out_flops);
 

@@ -25,25 +25,23 @@ tg_status tg_feed_find(const tg_dataset *dataset, const tg_feed *feed, const tg_
                    feed->is_label ? ", or give a table's --label-column" : "");
 }
 
-/* The sizes from `first` on; with `squeeze`, only those other than 1. */
-static tg_shape trailing(const tg_shape *shape, int first, bool squeeze) {
+static tg_shape row_shape(const tg_shape *shape) {
     tg_shape result = {0};
-    for (int d = first; d < shape->rank; d++)
-        if (!squeeze || shape->size[d] != 1) result.size[result.rank++] = shape->size[d];
+    for (int d = 1; d < shape->rank; d++) result.size[result.rank++] = shape->size[d];
     return result;
 }
 
 static bool rows_agree(const tg_shape *a, const tg_shape *b) {
-    tg_shape a_row = trailing(a, 1, true);
-    tg_shape b_row = trailing(b, 1, true);
+    tg_shape a_row = tg_shape_squeezed(a, 1);
+    tg_shape b_row = tg_shape_squeezed(b, 1);
     if (a_row.rank <= 1 || b_row.rank <= 1) return tg_shape_count(&a_row) == tg_shape_count(&b_row);
     return tg_shape_equal(&a_row, &b_row);
 }
 
 static tg_status check_whole_shape(const tg_dataset_entry *entry, const tg_feed *feed) {
     const tg_shape *shape = &entry->array.shape;
-    tg_shape given = trailing(shape, 0, true);
-    tg_shape wanted = trailing(&feed->shape, 0, true);
+    tg_shape given = tg_shape_squeezed(shape, 0);
+    tg_shape wanted = tg_shape_squeezed(&feed->shape, 0);
     if (tg_shape_equal(&given, &wanted)) return TG_OK;
     if (shape->rank && feed->shape.rank && shape->size[0] == feed->shape.size[0] &&
         rows_agree(shape, &feed->shape))
@@ -59,8 +57,8 @@ static tg_status check_row_shape(const tg_dataset_entry *entry, const tg_feed *f
                        "array '%s' of %s is one number, but '%s' takes an array with a row per sample",
                        entry->array.name, entry->origin, feed->name);
     if (rows_agree(shape, &feed->shape)) return TG_OK;
-    tg_shape given = trailing(shape, 1, false);
-    tg_shape wanted = trailing(&feed->shape, 1, false);
+    tg_shape given = row_shape(shape);
+    tg_shape wanted = row_shape(&feed->shape);
     const char *remedy = "reshape the data or choose another model";
     if (tg_shape_count(&given) == tg_shape_count(&wanted))
         remedy = "put its axes in that order";

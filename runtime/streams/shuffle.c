@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "base/alloc.h"
+#include "base/hash.h"
 
 tg_status tg_shuffle_init(tg_shuffle *shuffle, int64_t row_count, uint64_t seed) {
     if (row_count > UINT32_MAX)

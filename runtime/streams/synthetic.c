@@ -1,6 +1,7 @@
 /* Random data of the right shapes, for timing a model without a data set. */
 #include "runtime/streams/feeder.h"
 
+#include "base/hash.h"
 #include "base/number.h"
 #include "base/random.h"
 #include "base/shape.h"

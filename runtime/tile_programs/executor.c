@@ -3,7 +3,7 @@
 
 #include "base/sized.h"
 #include "runtime/engine/engine.h"
-#include "runtime/tile_programs/fullest.h"
+#include "runtime/plan/fit.h"
 #include "runtime/tile_programs/translate.h"
 
 struct tg_tile_executor {
@@ -23,25 +23,28 @@ static tg_status call_stream(void *context, const tg_frame *frame) {
     tg_array array = {tensor->handle.name, tensor->type, tensor->shape,
                       executor->buffers[is_out ? TG_STREAM_OUT : TG_STREAM_IN]};
     tg_engine_pause(executor->engine);
-    tg_status status = site->statement.callback(site->statement.context, &array);
+    tg_status status = TG_CALL_BACK(site->statement.callback(site->statement.context, &array));
     tg_engine_resume(executor->engine);
-    if (status == TG_OK) return TG_OK;
-    return tg_fail(status, "the callback that streams tensor '%s' %s ended the run", tensor->handle.name,
-                   is_out ? "out" : "in");
+    return tg_explain(status, "the callback that streams tensor '%s' %s ended the run", tensor->handle.name,
+                      is_out ? "out" : "in");
 }
 
 tg_status tg_routine_plan(tg_routine *entry, tg_tile_plan *out_plan) {
     TG_TRY(tg_sized_check(out_plan, sizeof *out_plan, "TG_TILE_PLAN_INIT"));
     tg_translation translation = {0};
-    tg_fullest_tile fullest = {0};
+    tg_footprint footprint = {0};
     tg_status status = tg_translate(entry, &translation);
-    if (status == TG_OK) status = tg_fullest_tile_find(&translation.program, &fullest);
+    if (status == TG_OK) status = tg_footprint_measure_tiles(&translation.program, &footprint);
+    if (status == TG_OK) {
+        const tg_target *target = &translation.program.target;
+        tg_tile_plan plan = {
+            sizeof plan,        footprint.fits,    footprint.fullest_tiles[0], footprint.tile_bytes_max,
+            target->tile_bytes, target->code_bytes};
+        tg_sized_write(&plan, out_plan, out_plan->size);
+    }
+    tg_footprint_release(&footprint);
     tg_program_release(&translation.program);
-    TG_TRY(status);
-    tg_tile_plan plan = {sizeof plan, fullest.bytes <= fullest.limit, fullest.tile, fullest.bytes,
-                         fullest.limit};
-    tg_sized_write(&plan, out_plan, out_plan->size);
-    return TG_OK;
+    return status;
 }
 
 static tg_status set_up(tg_tile_executor *executor, const tg_routine *entry) {
@@ -49,12 +52,7 @@ static tg_status set_up(tg_tile_executor *executor, const tg_routine *entry) {
     translation->call_stream = call_stream;
     translation->owner = executor;
     TG_TRY(tg_translate(entry, translation));
-    tg_fullest_tile fullest;
-    TG_TRY(tg_fullest_tile_find(&translation->program, &fullest));
-    if (fullest.bytes > fullest.limit)
-        return tg_fail(TG_DOES_NOT_FIT,
-                       "the program does not fit %s: %s; spread them over more tiles, or use smaller regions",
-                       translation->program.target.name, fullest.description);
+    TG_TRY(tg_fit_check_tiles(&translation->program));
     const tg_tile_program *draft = executor->draft = entry->handle.program;
     TG_TRY(tg_engine_create(&translation->program, &draft->machine, &executor->engine));
     for (int32_t stream = 0; stream < TG_STREAM_COUNT; stream++) {
@@ -69,6 +67,7 @@ static tg_status set_up(tg_tile_executor *executor, const tg_routine *entry) {
 }
 
 tg_status tg_tile_executor_create(tg_routine *entry, tg_tile_executor **out_executor) {
+    if (!out_executor) return tg_fail(TG_INVALID, "%s has nowhere to put the executor", __func__);
     *out_executor = NULL;
     tg_tile_executor *executor = TG_NEW(tg_tile_executor, 1);
     if (!executor) return TG_NO_MEMORY;

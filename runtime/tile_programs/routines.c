@@ -6,6 +6,7 @@
 #include "runtime/tile_programs/draft.h"
 
 tg_status tg_routine_create(tg_tile_program *program, const char *name, tg_routine **out_routine) {
+    if (!out_routine) return tg_fail(TG_INVALID, "%s has nowhere to put the routine", __func__);
     *out_routine = program ? &program->failed_routine : NULL;
     TG_TRY(tg_draft_enter(program));
     tg_routine *routine = tg_draft_new_handle(program, sizeof *routine, name, program->routines.count);
@@ -17,11 +18,9 @@ tg_status tg_routine_create(tg_tile_program *program, const char *name, tg_routi
 
 /* A region's sizes, without those of 1. */
 static tg_shape squeezed(const tg_region *region) {
-    tg_shape shape = {0};
-    for (int d = 0; d < region->tensor->shape.rank; d++)
-        if (region->end[d] - region->begin[d] != 1)
-            shape.size[shape.rank++] = region->end[d] - region->begin[d];
-    return shape;
+    tg_shape shape = region->tensor->shape;
+    for (int d = 0; d < shape.rank; d++) shape.size[d] = region->end[d] - region->begin[d];
+    return tg_shape_squeezed(&shape, 0);
 }
 
 static tg_status check_copy(const tg_tile_program *program, const tg_statement *statement) {

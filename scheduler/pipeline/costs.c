@@ -134,19 +134,15 @@ bool tg_costs_allow_cut(const tg_costs *costs, int32_t index) {
     return costs && index >= 0 && index < costs->count && !costs->joined[index];
 }
 
-/* The delay that every cut has would only push work to the two end stages, so a cut is charged what it has
- * beyond that. */
 static tg_status choose_cuts(const tg_costs *layers, int32_t stage_count, tg_heap *heap, int32_t *out_first) {
     double *time = TG_HEAP_NEW(heap, double, layers->count);
     double *cut_time = TG_HEAP_NEW(heap, double, layers->count);
     if (!time || !cut_time) return TG_NO_MEMORY;
-    double common = INFINITY;
-    for (int32_t i = 0; i + 1 < layers->count; i++)
-        if (!layers->joined[i]) common = fmin(common, layers->entries[i].link);
     for (int32_t i = 0; i < layers->count; i++) {
         time[i] = layers->entries[i].forward + tg_action_time(&layers->entries[i], TG_ACTION_BACKWARD);
-        cut_time[i] = layers->joined[i] ? INFINITY : layers->entries[i].link - common;
+        cut_time[i] = layers->joined[i] ? INFINITY : layers->entries[i].link;
     }
+    tg_chain_charge_delays(cut_time, layers->count);
     tg_chain chain = {.item_count = layers->count, .time = time, .cut_time = cut_time};
     return tg_chain_partition(&chain, stage_count, out_first, NULL);
 }

@@ -258,6 +258,12 @@ static tg_status partition(cutter *c, tg_heap *heap, int32_t *out_first, tg_part
     return TG_OK;
 }
 
+void tg_chain_charge_delays(double *delays, int32_t item_count) {
+    double common = INFINITY;
+    for (int32_t i = 0; i + 1 < item_count; i++) common = fmin(common, delays[i]);
+    for (int32_t i = 0; i + 1 < item_count && common < INFINITY; i++) delays[i] -= common;
+}
+
 tg_status tg_chain_partition(const tg_chain *chain, int32_t stage_count, int32_t *out_first,
                              tg_partition_summary *out_summary) {
     if (stage_count < 1 || chain->item_count < 0)

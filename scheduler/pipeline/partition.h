@@ -36,6 +36,10 @@ typedef struct tg_partition_summary {
     double slowest_time, fullest_bytes;
 } tg_partition_summary;
 
+/* Turns each cut's delay into its `cut_time`. The delay that every cut has would only push work to the two
+ * end stages, so a cut is charged what it has beyond that. */
+void tg_chain_charge_delays(double *delays, int32_t item_count);
+
 /* Stage s gets items [out_first[s], out_first[s + 1]), so the array has stage_count + 1 entries. Gives
  * TG_INVALID when too few cuts are allowed. `out_summary` may be NULL. */
 tg_status tg_chain_partition(const tg_chain *chain, int32_t stage_count, int32_t *out_first,

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/message.h"
 #include "base/sized.h"
 
 static const tg_generator searched = {.name = "auto", .chunks = 1};
@@ -58,10 +59,10 @@ static tg_status builtin_shape(const tg_generator *builtin, const tg_schedule_op
 }
 
 static tg_status refuse_name(const char *name) {
-    char names[256] = "";
-    for (int32_t i = 0; builtin_at(i); i++)
-        snprintf(names + strlen(names), sizeof names - strlen(names), "%s, ", builtin_at(i)->name);
-    return tg_fail(TG_INVALID, "there is no schedule called '%s'; choose %sor a CSV file", name, names);
+    tg_message names = {""};
+    for (int32_t i = 0; builtin_at(i); i++) tg_message_list(&names, builtin_at(i)->name);
+    return tg_fail(TG_INVALID, "there is no schedule called '%s'; choose %s, or a CSV file", name,
+                   names.text);
 }
 
 static tg_status check_file_count(const char *path, const char *what, int32_t found, int32_t asked) {

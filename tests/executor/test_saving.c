@@ -72,6 +72,31 @@ TEST(a_loaded_executor_goes_on_bit_for_bit) {
     }
 }
 
+/* Its products are large enough to be done in bf16, on a processor that can. */
+TEST(a_loaded_executor_multiplies_as_the_saved_one_does) {
+    tg_model *models[2] = {NULL};
+    tg_executor *executors[2] = {NULL};
+    tg_dataset *data = NULL;
+    float losses[2][2];
+    tg_options options;
+    tg_options_init(&options);
+    options.precision = TG_BF16;
+    options.micro_batch = 256;
+    assert_ok(tg_model_open("mlp:width=128,image=16", 0, &models[0]));
+    assert_ok(tg_executor_create(models[0], &options, NULL, &executors[0]));
+    assert_ok(tg_executor_synthetic_data(executors[0], &data));
+    assert_ok(tg_executor_save(executors[0], "saved"));
+    assert_ok(tg_executor_load("saved", NULL, &models[1], &executors[1]));
+    for (int i = 0; i < 2; i++) {
+        assert_ok(tg_executor_set_data(executors[i], data, NULL));
+        assert_ok(tg_executor_train(executors[i], 2, losses[i]));
+        tg_executor_destroy(executors[i]);
+        tg_model_destroy(models[i]);
+    }
+    tg_dataset_destroy(data);
+    assert_memory_equal(losses[0], losses[1], sizeof losses[0]);
+}
+
 TEST(an_offline_executor_runs_only_once_loaded) {
     uint64_t bits[2];
     for (int offline = 0; offline < 2; offline++) {
@@ -248,6 +273,7 @@ int main(int argc, char **argv) {
     (void)argv;
     if (argc > 1) return go_on();
     const struct CMUnitTest tests[] = {cmocka_unit_test(a_loaded_executor_goes_on_bit_for_bit),
+                                       cmocka_unit_test(a_loaded_executor_multiplies_as_the_saved_one_does),
                                        cmocka_unit_test(an_offline_executor_runs_only_once_loaded),
                                        cmocka_unit_test(shapes_that_the_sample_gave_are_saved),
                                        cmocka_unit_test(a_snapshot_is_of_its_moment),

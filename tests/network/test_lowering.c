@@ -19,7 +19,7 @@ static void check_operators(tg_network *network, const char *expected) {
 }
 
 static tg_permutation random_order(tg_random *random, int rank) {
-    tg_permutation order = tg_layout_plain();
+    tg_permutation order = tg_permutation_plain();
     for (int d = 1; d < rank; d++) {
         int other = (int)tg_random_below(random, d + 1);
         order.order[d] = order.order[other];

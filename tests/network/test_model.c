@@ -154,7 +154,7 @@ TEST(loading_takes_all_of_a_file_or_nothing) {
     tg_model *other = small_model();
     assert_ok(tg_model_load(other, path));
     for (int i = 0; i < 5; i++) assert_true(elements(other, i)[1] == 8);
-    assert_fails(tg_model_save(model, "/tmp/weights.pt"), TG_INVALID, ".safetensors or .onnx");
+    assert_fails(tg_model_save(model, "/tmp/weights.pt"), TG_INVALID, ".safetensors, .npz or .onnx");
     tg_model_destroy(other);
     tg_model_destroy(model);
     unlink(path);

@@ -268,7 +268,7 @@ TEST(a_thread_that_cannot_start_is_a_status) {
     pthread_setattr_default_np(&usual);
     pthread_attr_destroy(&usual);
     pthread_attr_destroy(&impossible);
-    assert_fails(status, TG_IO_ERROR, "could not start worker 2 of 4");
+    assert_fails(status, TG_IO_ERROR, "cannot start the thread that is worker 2 of 4");
     assert_ok(tg_task_graph_seal(graph));
     tg_task_graph_run(graph);
     assert_int_equal(total, 9);

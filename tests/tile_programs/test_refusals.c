@@ -100,7 +100,7 @@ TEST(a_plan_that_does_not_fit_never_runs) {
     tg_tile_plan plan = TG_TILE_PLAN_INIT;
     assert_ok(tg_routine_plan(entry, &plan));
     assert_true(plan.fits);
-    int64_t room = plan.tile_bytes_limit - 16; /* x and y each take 8 bytes of tile 4 */
+    int64_t room = plan.tile_bytes_limit - plan.code_bytes - 16; /* x and y each take 8 bytes of tile 4 */
     tg_tile_tensor *large = NULL;
     tg_tile_tensor_create(program, "large", TG_U8, TG_SHAPE(room), &large);
     tg_region_map(tg_region_whole(large), 4);
@@ -113,8 +113,9 @@ TEST(a_plan_that_does_not_fit_never_runs) {
     tg_routine_execute(entry, set);
     assert_ok(tg_routine_plan(entry, &plan));
     assert_true(!plan.fits && plan.tile_bytes_max == plan.tile_bytes_limit + 32);
-    assert_fails(compile(), TG_DOES_NOT_FIT, "tile 4 needs");
-    assert_fails(compile(), TG_DOES_NOT_FIT, "during set 'gather'. The largest there: large (");
+    assert_fails(compile(), TG_DOES_NOT_FIT, "tile 4 of device 0 needs");
+    assert_fails(compile(), TG_DOES_NOT_FIT, "at the set 'gather'. The largest live there:");
+    assert_fails(compile(), TG_DOES_NOT_FIT, " bytes  large\n");
 }
 
 TEST(routines_may_not_recur_or_multiply_without_end) {
@@ -141,6 +142,34 @@ TEST(routines_may_not_recur_or_multiply_without_end) {
         tg_routine_call(new_routine(program, "later"), adder(program, new_vector(program, "z", 2), 1));      \
         assert_fails(compile(), TG_INVALID, fragment);                                                       \
     } while (0)
+
+TEST(a_result_needs_a_place) {
+    restart();
+    assert_fails(tg_tile_program_create(NULL, NULL), TG_INVALID, "nowhere to put the program");
+    assert_fails(tg_tile_tensor_create(program, "t", TG_F32, TG_SHAPE(1), NULL), TG_INVALID, "the tensor");
+    assert_fails(tg_tile_set_create(program, "s", NULL), TG_INVALID, "the set");
+    assert_fails(tg_routine_create(program, "r", NULL), TG_INVALID, "the routine");
+    assert_fails(tg_tile_executor_create(entry, NULL), TG_INVALID, "the executor");
+}
+
+static tg_status refuse_stream(void *reason, const tg_array *array) {
+    (void)array;
+    return reason ? tg_report_failure(TG_IO_ERROR, reason) : TG_IO_ERROR;
+}
+
+TEST(a_failed_callback_gives_its_own_reason_and_no_earlier_one) {
+    char *reasons[] = {"the disk is gone", NULL};
+    for (int i = 0; i < 2; i++) {
+        restart();
+        tg_tile_executor *executor = NULL;
+        tg_routine_stream_in(entry, x, refuse_stream, reasons[i]);
+        assert_ok(tg_tile_executor_create(entry, &executor));
+        assert_fails(tg_tile_executor_run(executor), TG_IO_ERROR,
+                     reasons[i] ? "ended the run: the disk is gone"
+                                : "ended the run: the callback gave no reason");
+        tg_tile_executor_destroy(executor);
+    }
+}
 
 TEST(a_bad_call_is_explained_and_remembered) {
     tg_tile_tensor *made = NULL;
@@ -216,6 +245,8 @@ int main(void) {
         cmocka_unit_test(a_branch_may_read_what_an_earlier_round_wrote),
         cmocka_unit_test(a_plan_that_does_not_fit_never_runs),
         cmocka_unit_test(routines_may_not_recur_or_multiply_without_end),
+        cmocka_unit_test(a_result_needs_a_place),
+        cmocka_unit_test(a_failed_callback_gives_its_own_reason_and_no_earlier_one),
         cmocka_unit_test(a_bad_call_is_explained_and_remembered),
         cmocka_unit_test(the_host_copies_whole_tensors_that_the_executor_has),
         cmocka_unit_test(running_out_of_memory_anywhere_is_reported),

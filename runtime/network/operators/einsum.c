@@ -112,14 +112,14 @@ static tg_shape shape_of(const equation *whole, const labels *list) {
 
 /* Puts the dimensions in the order of `list`, which has the same labels. */
 static tg_permuted arrange(const tg_graph *graph, const operand *x, const labels *list) {
-    tg_permutation order = tg_layout_plain();
+    tg_permutation order = tg_permutation_plain();
     for (int d = 0; d < list->count; d++) order.order[d] = place_of(&x->labels, list->at[d]);
     return tg_permuted_transpose(graph, x->tensor, order.order);
 }
 
 /* Leaves one dimension, the last, for two that have the same label. */
 static void take_diagonal(tg_graph *graph, const equation *whole, operand *x, int first, int second) {
-    tg_permutation order = tg_layout_plain();
+    tg_permutation order = tg_permutation_plain();
     labels rest = {0};
     for (int d = 0; d < x->labels.count; d++) {
         if (d == first || d == second) continue;

@@ -61,12 +61,12 @@ static void set_loss(tg_lowering *lowering, tg_value log_shares) {
 }
 
 static void lower_log_likelihood(tg_lowering *lowering) {
-    tg_permutation layout = tg_layout_channels_last(tg_lower_shape(lowering, SCORES).rank);
+    tg_permutation layout = tg_permutation_channels_last(tg_lower_shape(lowering, SCORES).rank);
     set_loss(lowering, tg_lower_input_in(lowering, SCORES, &layout));
 }
 
 static void lower_cross_entropy(tg_lowering *lowering) {
-    tg_permutation layout = tg_layout_channels_last(tg_lower_shape(lowering, SCORES).rank);
+    tg_permutation layout = tg_permutation_channels_last(tg_lower_shape(lowering, SCORES).rank);
     tg_value log_shares = tg_log_softmax(lowering->graph, tg_lower_input_in(lowering, SCORES, &layout), -1);
     tg_lower_set_permuted(lowering, 1, (tg_permuted){log_shares, layout});
     set_loss(lowering, log_shares);

@@ -45,7 +45,7 @@ static bool uses_batch(tg_lowering *lowering) {
 
 static void lower_batch_norm(tg_lowering *lowering) {
     tg_graph *graph = lowering->graph;
-    tg_permutation layout = tg_layout_channels_last(tg_lower_shape(lowering, X).rank);
+    tg_permutation layout = tg_permutation_channels_last(tg_lower_shape(lowering, X).rank);
     tg_value inputs[VARIANCE + 1] = {tg_lower_input_in(lowering, X, &layout)};
     for (int i = WEIGHT; i <= VARIANCE; i++)
         inputs[i] = tg_lower_uncast(lowering, tg_lower_input(lowering, i));
@@ -70,7 +70,7 @@ static void lower_batch_norm(tg_lowering *lowering) {
 static tg_permuted normalize_groups(tg_lowering *lowering, tg_permuted x, tg_value weight, tg_value bias,
                                     int64_t groups) {
     tg_graph *graph = lowering->graph;
-    tg_permutation layout = tg_layout_channels_last(tg_graph_shape(graph, x.stored)->rank);
+    tg_permutation layout = tg_permutation_channels_last(tg_graph_shape(graph, x.stored)->rank);
     tg_value stored = tg_permuted_store(graph, x, &layout);
     return (tg_permuted){tg_group_norm(graph, stored, weight, bias, groups, epsilon_of(lowering)), layout};
 }
@@ -79,7 +79,7 @@ static tg_permuted normalize_groups(tg_lowering *lowering, tg_permuted x, tg_val
  * was reshaped so, if there is one, and otherwise x. */
 static tg_permuted before_grouping(const tg_graph *graph, tg_permuted x) {
     const tg_node *reshape = tg_graph_made_by(graph, x.stored, &tg_op_reshape);
-    tg_permutation plain = tg_layout_plain();
+    tg_permutation plain = tg_permutation_plain();
     if (!reshape || !tg_permuted_is_in(graph, x, &plain)) return x;
     tg_shape grouped = tg_permuted_shape(graph, x);
     const tg_shape *source = tg_graph_shape(graph, reshape->inputs[0]);

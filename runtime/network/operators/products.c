@@ -9,7 +9,8 @@ static tg_value store_matrices(tg_graph *graph, tg_permuted x, bool may_swap, bo
     int rank = tg_graph_shape(graph, x.stored)->rank;
     /* Even where elements must move, it is cheaper to keep the stored rows whole. */
     *out_is_swapped = may_swap && rank >= 2 && x.layout.order[rank - 2] == rank - 1;
-    tg_permutation layout = *out_is_swapped ? tg_layout_swapped(rank - 2, rank - 1) : tg_layout_plain();
+    tg_permutation layout =
+        *out_is_swapped ? tg_permutation_swapped(rank - 2, rank - 1) : tg_permutation_plain();
     return tg_permuted_store(graph, x, &layout);
 }
 

@@ -170,7 +170,7 @@ static int follow_unsqueeze(tg_lowering *lowering, int32_t input, int axis) {
 static tg_permutation transpose_order(tg_lowering *lowering) {
     int rank = tg_lower_shape(lowering, 0).rank;
     tg_numbers given = tg_lower_numbers(lowering, -1, "perm");
-    tg_permutation order = tg_layout_plain();
+    tg_permutation order = tg_permutation_plain();
     tg_lower_axes(lowering, &given, rank);
     if (!tg_lower_expect(lowering, &given, "perm", rank)) return order;
     for (int d = 0; d < rank; d++)

@@ -93,7 +93,7 @@ static void pad_transposed(tg_lowering *lowering, window *settings) {
 
 static void lower_conv(tg_lowering *lowering) {
     tg_graph *graph = lowering->graph;
-    tg_permutation layout = tg_layout_channels_last(tg_lower_shape(lowering, 0).rank);
+    tg_permutation layout = tg_permutation_channels_last(tg_lower_shape(lowering, 0).rank);
     tg_value x = tg_lower_input_in(lowering, 0, &layout);
     tg_value weight = tg_lower_uncast(lowering, tg_lower_input(lowering, 1));
     window settings;
@@ -117,7 +117,7 @@ static void lower_conv(tg_lowering *lowering) {
 
 static void lower_pool(tg_lowering *lowering) {
     tg_graph *graph = lowering->graph;
-    tg_permutation layout = tg_layout_channels_last(tg_lower_shape(lowering, 0).rank);
+    tg_permutation layout = tg_permutation_channels_last(tg_lower_shape(lowering, 0).rank);
     tg_value x = tg_lower_input_in(lowering, 0, &layout);
     window settings;
     if (!read_window(lowering, x, &settings)) return;

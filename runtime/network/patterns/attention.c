@@ -106,7 +106,7 @@ static bool gather_masks(tg_graph *graph, const scores *found, tg_attention_attr
 static tg_permuted by_heads(tg_graph *graph, tg_value x, bool is_transposed) {
     tg_shape shape = with_heads(tg_graph_shape(graph, x));
     return (tg_permuted){tg_reshape(graph, x, &shape),
-                         is_transposed ? tg_layout_swapped(2, 3) : tg_layout_plain()};
+                         is_transposed ? tg_permutation_swapped(2, 3) : tg_permutation_plain()};
 }
 
 /* The products may broadcast, but attention only shares one head of keys and values. */

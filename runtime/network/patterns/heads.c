@@ -102,7 +102,7 @@ static view follow(const tg_graph *graph, bool may_scale, view *x) {
 }
 
 static tg_permuted as_permuted(tg_graph *graph, const view *whole) {
-    tg_permutation layout = tg_layout_plain();
+    tg_permutation layout = tg_permutation_plain();
     tg_shape stored = {.rank = RANK};
     for (int d = 0; d < RANK; d++) {
         layout.order[d] = 0;
@@ -145,7 +145,7 @@ tg_permuted tg_attention_in_place(tg_graph *graph, const tg_permuted *qkv, tg_va
     tg_dtype type = tg_graph_type(graph, qkv[2].stored);
     attributes.heads = size[HEADS];
     attributes.key_heads = wholes[1].shape.size[HEADS];
-    tg_permutation layout = tg_layout_swapped(HEADS, TOKENS);
+    tg_permutation layout = tg_permutation_swapped(HEADS, TOKENS);
     int64_t row = packed_width(graph, furthest);
     if (row) {
         attributes.layout = TG_ATTENTION_PACKED;
@@ -164,7 +164,7 @@ tg_permuted tg_attention_in_place(tg_graph *graph, const tg_permuted *qkv, tg_va
         votes += tg_permuted_is_in(graph, sources[i], &layout);
     }
     attributes.layout = votes ? TG_ATTENTION_TOKENS_FIRST : TG_ATTENTION_HEADS_FIRST;
-    if (!votes) layout = tg_layout_plain();
+    if (!votes) layout = tg_permutation_plain();
     attributes.scale *= (float)(wholes[0].scale * wholes[1].scale);
     tg_value stored[3];
     for (int i = 0; i < 3; i++)
