@@ -308,11 +308,11 @@ TEST(a_checkpoint_is_written_without_room_for_a_copy) {
         if (setrlimit(RLIMIT_RSS, &limit) != 0 || tg_room_check(40 * MEBIBYTE) == TG_OK) break;
     assert_ok(tg_checkpointer_write(writer, executor, NULL));
     setrlimit(RLIMIT_RSS, &before);
-    assert_int_equal(tg_executor_transfers(executor).snapshots, 0);
+    assert_int_equal(tg_executor_transfers(executor)->snapshots, 0);
     sample direct = get("checkpoint");
     assert_ok(tg_checkpointer_write(writer, executor, NULL));
     assert_ok(tg_checkpointer_wait(writer));
-    assert_int_equal(tg_executor_transfers(executor).snapshots, 1);
+    assert_int_equal(tg_executor_transfers(executor)->snapshots, 1);
     /* The header holds the whole file's checksum. */
     assert_memory_equal(direct.bytes, get("checkpoint").bytes, direct.size);
     tg_checkpointer_destroy(writer);
