@@ -5,30 +5,32 @@
 #include "kernels/simd/brgemm_block.h"
 
 /* A family is the blocks of one width, in every height up to the tallest:
- * X(name, tallest, vectors, layout of A, partial). Sums and one row of B must fit the vector registers, and
- * row pointers the general ones. */
+ * X(name, tallest, vectors, layout of A, layout of B). Sums and one row of B must fit the vector registers,
+ * and row pointers the general ones. */
 // clang-format off
 #if defined(TG_BUILD_AVX512) || defined(TG_BUILD_NEON)
 #define FAMILIES(X)                                      \
-    X(FOUR_BY_COLUMNS, 6, 4, UNIT_ROW_STRIDE, false)     \
-    X(FOUR_VECTORS,   6,  4, ANY_STRIDES,     false)     \
-    X(THREE_VECTORS,  8,  3, ANY_STRIDES,     false)     \
-    X(TWO_BY_COLUMNS, 12, 2, UNIT_ROW_STRIDE, false)     \
-    X(TWO_VECTORS,    8,  2, ANY_STRIDES,     false)     \
-    X(ONE_BY_ROWS,    11, 1, UNIT_K_STRIDE,   false)     \
-    X(ONE_BY_COLUMNS, 16, 1, UNIT_ROW_STRIDE, false)     \
-    X(REMAINDER,      8,  1, ANY_STRIDES,     true)
+    X(FOUR_BY_COLUMNS, 6, 4, UNIT_ROW_STRIDE, ANY_B)     \
+    X(FOUR_VECTORS,   6,  4, ANY_STRIDES,     ANY_B)     \
+    X(THREE_VECTORS,  8,  3, ANY_STRIDES,     ANY_B)     \
+    X(TWO_BY_COLUMNS, 12, 2, UNIT_ROW_STRIDE, ANY_B)     \
+    X(TWO_VECTORS,    8,  2, ANY_STRIDES,     ANY_B)     \
+    X(ONE_BY_ROWS,    11, 1, UNIT_K_STRIDE,   ANY_B)     \
+    X(ONE_BY_COLUMNS, 16, 1, UNIT_ROW_STRIDE, ANY_B)     \
+    X(REMAINDER,      8,  1, ANY_STRIDES,     PARTIAL_B)
 #elif defined(TG_BUILD_AVX2)
 #define FAMILIES(X)                                      \
-    X(TWO_BY_ROWS,    6,  2, UNIT_K_STRIDE,   false)     \
-    X(TWO_BY_COLUMNS, 6,  2, UNIT_ROW_STRIDE, false)     \
-    X(ONE_BY_ROWS,    11, 1, UNIT_K_STRIDE,   false)     \
-    X(ONE_BY_COLUMNS, 12, 1, UNIT_ROW_STRIDE, false)     \
-    X(REMAINDER,      8,  1, ANY_STRIDES,     true)
+    X(DENSE_ROWS,     6,  2, UNIT_K_STRIDE,   DENSE_B)   \
+    X(DENSE_COLUMNS,  6,  2, UNIT_ROW_STRIDE, DENSE_B)   \
+    X(TWO_BY_ROWS,    6,  2, UNIT_K_STRIDE,   ANY_B)     \
+    X(TWO_BY_COLUMNS, 6,  2, UNIT_ROW_STRIDE, ANY_B)     \
+    X(ONE_BY_ROWS,    11, 1, UNIT_K_STRIDE,   ANY_B)     \
+    X(ONE_BY_COLUMNS, 12, 1, UNIT_ROW_STRIDE, ANY_B)     \
+    X(REMAINDER,      8,  1, ANY_STRIDES,     PARTIAL_B)
 #else
 #define FAMILIES(X)                                      \
-    X(TWO_VECTORS,    6,  2, ANY_STRIDES,     false)     \
-    X(REMAINDER,      6,  1, ANY_STRIDES,     true)
+    X(TWO_VECTORS,    6,  2, ANY_STRIDES,     ANY_B)     \
+    X(REMAINDER,      6,  1, ANY_STRIDES,     PARTIAL_B)
 #endif
 
 #define UP_TO_4(X, ...)  X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__) X(4, __VA_ARGS__)
@@ -67,6 +69,7 @@ static const block_family *choose_family(const tg_brgemm *gemm, int64_t columns)
         const block_form *form = &families[i].tallest;
         if (form->layout == UNIT_K_STRIDE && gemm->a_k_stride != 1) continue;
         if (form->layout == UNIT_ROW_STRIDE && gemm->a_row_stride != 1) continue;
+        if (form->b == DENSE_B && gemm->b_stride != (int64_t)form->vectors * VEC_LANES) continue;
         if (form->vectors <= widest) return &families[i];
     }
     return &families[TG_COUNT_OF(families) - 1];

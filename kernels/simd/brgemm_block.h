@@ -15,10 +15,15 @@ enum {
 /* Which of A's strides is known to be 1, so that the other can be the only one held in registers. */
 typedef enum a_layout { ANY_STRIDES, UNIT_K_STRIDE, UNIT_ROW_STRIDE } a_layout;
 
+/* A partial B is one vector, which may reach past the last column. A dense one has rows as long as the
+ * block's, so that its steps are displacements: AVX2's block has few enough multiply-adds for its loads that
+ * every other instruction counts, the more so beside another hardware thread. */
+typedef enum b_layout { ANY_B, PARTIAL_B, DENSE_B } b_layout;
+
 typedef struct block_form {
     int rows, vectors;
     a_layout layout;
-    bool partial; /* one vector, which may reach past the last column */
+    b_layout b;
 } block_form;
 
 /* Where a block is, and the addresses that it prefetches: one after another, `ahead_step` bytes apart. */
@@ -41,7 +46,7 @@ TG_INLINE int prefetches_per_group(int vectors) {
 }
 
 TG_INLINE vec load_part(block_form form, const float *from, int64_t v, int lanes) {
-    return form.partial ? vec_load_partial(from, lanes) : vec_load(from + v * VEC_LANES);
+    return form.b == PARTIAL_B ? vec_load_partial(from, lanes) : vec_load(from + v * VEC_LANES);
 }
 
 /* Adds the outer product of one column of A, at `offset` from each of `rows`, and one row of B. */
@@ -61,9 +66,10 @@ TG_INLINE void add_outer_product(block_form form, block_sums sums, const float *
 }
 
 /* Moves along A. With any strides the row pointers stay and share an index, which costs one addition. With a
- * known stride the pointers move: Intel cores split an FMA in two if its operand has an index. */
+ * known stride the pointers move, unless the block is dense: Intel cores split an FMA in two if its operand
+ * has an index. */
 TG_INLINE void advance(block_form form, const float **rows, int64_t *offset, int64_t distance) {
-    if (form.layout == ANY_STRIDES) {
+    if (form.layout == ANY_STRIDES || (form.layout == UNIT_K_STRIDE && form.b == DENSE_B)) {
         *offset += distance;
         OPAQUE(*offset);
         return;
@@ -81,7 +87,7 @@ TG_INLINE void add_products(block_form form, block_sums sums, const tg_brgemm *g
     const tg_brgemm_term *term = gemm->terms ? gemm->terms : &only_term;
     const tg_brgemm_term *end = term + (gemm->terms ? gemm->term_count : 1);
     const int64_t k_stride = form.layout == UNIT_K_STRIDE ? 1 : gemm->a_k_stride;
-    const int64_t b_stride = gemm->b_stride;
+    const int64_t b_stride = form.b == DENSE_B ? (int64_t)form.vectors * VEC_LANES : gemm->b_stride;
     const float *rows[MAX_ROWS];
     FOR_EACH_ROW(form) {
         rows[r] = r ? rows[r - 1] + gemm->a_row_stride : gemm->a + place->row * gemm->a_row_stride;
@@ -96,13 +102,14 @@ TG_INLINE void add_products(block_form form, block_sums sums, const tg_brgemm *g
         for (; left >= GROUP; left -= GROUP) {
             TG_UNROLL
             for (int step = 0; step < GROUP; step++) {
-                add_outer_product(form, sums, rows, form.layout == UNIT_K_STRIDE ? step : offset, b, lanes);
+                add_outer_product(form, sums, rows, form.layout == UNIT_K_STRIDE ? offset + step : offset, b,
+                                  lanes);
                 /* Each step down a column is a new cache line, too far away for the hardware to foresee. */
                 if (form.layout == UNIT_ROW_STRIDE && form.vectors > 1)
                     vec_prefetch(rows[0] + LOOKAHEAD * k_stride + form.rows - 1);
                 if (form.layout != UNIT_K_STRIDE) advance(form, rows, &offset, k_stride);
                 b += b_stride;
-                OPAQUE(b);
+                if (form.b != DENSE_B || step == GROUP - 1) OPAQUE(b);
                 if (form.vectors > 1 && step % (GROUP / prefetches_per_group(form.vectors)) == 0) {
                     vec_prefetch_far((const void *)ahead); // NOLINT(performance-no-int-to-ptr)
                     ahead += place->ahead_step;
@@ -152,8 +159,9 @@ TG_INLINE void apply_epilogue(block_form form, block_sums sums, const tg_epilogu
 }
 
 TG_INLINE void compute_block(block_form form, const tg_brgemm *gemm, const block_place *place) {
-    const int lanes =
-        form.partial && gemm->n - place->column < VEC_LANES ? (int)(gemm->n - place->column) : VEC_LANES;
+    const int lanes = form.b == PARTIAL_B && gemm->n - place->column < VEC_LANES
+                          ? (int)(gemm->n - place->column)
+                          : VEC_LANES;
     block_sums sums;
     FOR_EACH_ROW(form) {
         FOR_EACH_VECTOR(form) sums[r][v] = vec_zero();
@@ -164,7 +172,7 @@ TG_INLINE void compute_block(block_form form, const tg_brgemm *gemm, const block
     const int64_t stride = gemm->c_stride;
     float *to = gemm->c + place->row * stride + place->column;
     FOR_EACH_ROW(form) {
-        if (form.partial) {
+        if (form.b == PARTIAL_B) {
             vec_store_partial(to, sums[r][0], lanes);
         } else {
             FOR_EACH_VECTOR(form) vec_store(to + v * VEC_LANES, sums[r][v]);

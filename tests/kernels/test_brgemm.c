@@ -61,7 +61,7 @@ static void check_product(tg_random *random, const float *pool, int64_t m, int64
     gemm.k = tg_random_below(random, 11);
     gemm.a_row_stride = layout == 0 ? 1 : signed_below(random, 100);
     gemm.a_k_stride = layout == 1 ? 1 : signed_below(random, 100);
-    gemm.b_stride = signed_below(random, 200);
+    gemm.b_stride = tg_random_below(random, 3) == 0 ? 16 : signed_below(random, 200); /* 16: dense panels */
     gemm.terms = tg_random_below(random, 4) ? terms : NULL;
     gemm.term_count = tg_random_below(random, MAX_TERMS + 1);
     gemm.accumulate = tg_random_below(random, 2);
