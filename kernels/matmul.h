@@ -21,6 +21,9 @@ enum {
  * sizes. B may be both packed and transposed: its rows are then N and its columns K. A packed C has its
  * padding zeroed, and no epilogue. C overlaps no other operand: it holds partial sums along the way. */
 enum { TG_MATMUL_A, TG_MATMUL_B, TG_MATMUL_C, TG_MATMUL_EPILOGUE };
+/* Up to three more operands may follow: f32 blocks shaped as C, which the rest of the vertex will need. They
+ * are only prefetched, so that memory works while the core multiplies. */
+enum { TG_MATMUL_UPCOMING = TG_MATMUL_EPILOGUE + TG_EPILOGUE_OPERANDS, TG_MOST_UPCOMING = 3 };
 typedef struct tg_matmul_arguments {
     bool relu;
     bool transpose_a, transpose_b;

@@ -12,6 +12,7 @@ _Static_assert((int)TG_BRGEMM_COLUMNS <= (int)TG_MATMUL_SLAB_COLUMNS, "a slab mu
 enum {
     DEPTH = TG_MATMUL_SLAB_DEPTH,
     LEAST_DEPTH = 64,
+    MOST_PREFETCHES = 6 + TG_MOST_UPCOMING,
     COPIED_DEPTH = TG_MATMUL_SLAB_FLOATS / TG_BRGEMM_COLUMNS,
     /* Addresses a power of two apart share the sets of a second-level cache, which then keeps only so many
      * that they span about this. */
@@ -41,14 +42,33 @@ TG_INLINE slab slab_after(const product *p, slab now) {
     return now.k + now.depth < p->k ? slab_at(p, now.k + now.depth, 0) : (slab){0};
 }
 
-/* Lists what the slab will be the first to touch, and returns the count. */
-static int list_prefetches(const product *p, slab part, tg_prefetch regions[3]) {
+TG_INLINE tg_prefetch columns_of(const product *p, const matrix *like_c, slab part) {
+    return (tg_prefetch){element_at(like_c, 0, part.n), p->m, part.width, like_c->stride};
+}
+
+/* Lists what the next slab will be the first to touch, and what waits for this one's columns of C. Returns
+ * the count. */
+static int list_prefetches(const product *p, slab part, slab next, tg_prefetch regions[MOST_PREFETCHES]) {
     int count = 0;
-    regions[count++] = memory_of(p, part);
-    if (part.k == 0 && p->arguments->packed_c)
-        regions[count++] = (tg_prefetch){element_at(&p->c, 0, part.n), p->m, part.width, p->c.stride};
-    if (part.n == 0 && p->arguments->copy_a)
-        regions[count++] = (tg_prefetch){element_at(&p->a, part.k, 0), part.depth, p->m, p->a.stride};
+    if (next.width > 0 && next.depth > 0) {
+        regions[count++] = memory_of(p, next);
+        if (next.k == 0 && p->arguments->packed_c && p->upcoming_count == 0)
+            regions[count++] = columns_of(p, &p->c, next);
+        if (next.n == 0 && p->arguments->copy_a)
+            regions[count++] = (tg_prefetch){element_at(&p->a, next.k, 0), next.depth, p->m, p->a.stride};
+    }
+    for (int i = 0; part.k + part.depth == p->k && i < p->upcoming_count; i++)
+        regions[count++] = columns_of(p, &p->upcoming[i], part);
+    if (next.width > 0 && next.k + next.depth == p->k) {
+        if (p->epilogue.residual)
+            regions[count++] =
+                (tg_prefetch){p->epilogue.residual + next.n, p->m, next.width, p->epilogue.residual_stride};
+        if (p->epilogue.gate)
+            regions[count++] =
+                (tg_prefetch){p->epilogue.gate + next.n, p->m, next.width, p->epilogue.gate_stride};
+    }
+    if (next.width > 0 && next.k == 0 && !p->arguments->packed_c)
+        regions[count++] = columns_of(p, &p->c, next);
     return count;
 }
 
@@ -83,8 +103,8 @@ TG_INLINE void multiply_slab(const product *p, slab part, slab next) {
         a = p->scratch;
     }
     const tg_epilogue epilogue = epilogue_at(p, 0, part.n);
-    tg_prefetch regions[3];
-    const int region_count = next.width > 0 && next.depth > 0 ? list_prefetches(p, next, regions) : 0;
+    tg_prefetch regions[MOST_PREFETCHES];
+    const int region_count = list_prefetches(p, part, next, regions);
     const tg_brgemm gemm = {
         .m = p->m,
         .n = part.width,

@@ -18,6 +18,8 @@ typedef struct product {
     int64_t m, n, k;
     matrix a, b, c;
     tg_epilogue epilogue;
+    matrix upcoming[TG_MOST_UPCOMING];
+    int upcoming_count;
     float *scratch;
 } product;
 
@@ -83,6 +85,8 @@ TG_INLINE void for_each_strip(const product *p, int64_t most_rows, void (*multip
         run.m = tg_min(rows, p->m - row);
         run.a.data = p->arguments->transpose_a ? element_at(&p->a, 0, row) : element_at(&p->a, row, 0);
         run.c.data = element_at(&p->c, row, 0);
+        for (int i = 0; i < p->upcoming_count; i++)
+            run.upcoming[i].data = element_at(&p->upcoming[i], row, 0);
         run.epilogue = epilogue_at(p, row, 0);
         multiply(&run);
     }
@@ -159,6 +163,8 @@ TG_INLINE tg_fault for_each_product(const tg_vertex *vertex, void (*multiply)(co
     };
     int64_t count = p.m > 0 && p.n > 0;
     for (int d = 0; d < a->rank - 2; d++) count *= c->size[d];
+    for (int i = TG_MATMUL_UPCOMING; count == 1 && i < vertex->operand_count; i++)
+        p.upcoming[p.upcoming_count++] = matrix_of(vertex->operands[i], arguments->packed_c);
     for (int64_t index = 0; index < count; index++) {
         p.a.data = matrix_start(a, c, index);
         p.b.data = matrix_start(b, c, index);

@@ -170,6 +170,22 @@ static int32_t absorb(const tg_compiler *compiler, const tg_cluster *cluster, tg
     return n;
 }
 
+/* Shows the anchor's call the tensors that its followers will go through. */
+static void announce_upcoming(tg_recipe *recipe) {
+    const tg_tiling *anchor = recipe->anchor;
+    tg_call *call = recipe->calls;
+    while (call->name != anchor->kernel->name) call++;
+    for (int32_t i = recipe->anchor_operand_count; i < recipe->operand_count; i++) {
+        const tg_operand *operand = &recipe->operands[i];
+        if (operand->tensor == TG_NONE || operand->type != TG_F32 ||
+            !tg_cover_equal(&operand->cover, recipe->chain) ||
+            call->operand_count == anchor->first_upcoming + TG_MOST_UPCOMING)
+            continue;
+        while (call->operand_count < anchor->first_upcoming) call->operands[call->operand_count++] = TG_NONE;
+        call->operands[call->operand_count++] = (int8_t)i;
+    }
+}
+
 tg_status tg_recipe_write(const tg_compiler *compiler, const tg_tiling *anchor, const tg_cluster *cluster,
                           tg_heap *heap, tg_recipe *out_recipe) {
     tg_recipe *recipe = out_recipe;
@@ -197,6 +213,7 @@ tg_status tg_recipe_write(const tg_compiler *compiler, const tg_tiling *anchor, 
         recipe->chain_operations += tiling.operations_per_point;
         TG_TRY(add_call(&self, &tiling));
     }
+    if (chain && anchor->first_upcoming) announce_upcoming(recipe);
     return TG_OK;
 }
 

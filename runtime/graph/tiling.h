@@ -54,6 +54,9 @@ typedef struct tg_tiling {
     size_t relu_offset;
     uint32_t epilogue_takes; /* `takes` of its residual and its gate */
 
+    /* Not 0: from this place on, the kernel takes blocks to prefetch, as TG_MATMUL_UPCOMING describes. */
+    int32_t first_upcoming;
+
     /* The cost of one point of the iteration space. Memory traffic is worked out from the operands. The flops
      * are those of the operator's definition, which a plan reports. */
     double flops_per_point, operations_per_point;
