@@ -30,6 +30,9 @@ typedef struct tg_matmul_arguments {
     bool packed_b, packed_c;
     bool in_bf16; /* for tg_kernel_matmul_bf16 */
     bool copy_a;  /* reads A, which must be transposed, through scratch; no bit changes */
+    /* Leaves out the terms in which A, or B under a packed C, is zero, if enough of them are. That can change
+     * only the sign of a zero. */
+    bool skips_zeros;
 } tg_matmul_arguments;
 
 extern const tg_kernel tg_kernel_matmul;

@@ -44,6 +44,26 @@ static inline int64_t tg_matmul_paired_floats(int64_t count, int64_t k) {
            tg_matmul_strip_stride(tg_ceil_div(tg_min(k, TG_MATMUL_PAIRED_DEPTH), 2));
 }
 
+/* A product that skips zeros keeps in scratch a slab, the sums of a strip of rows, and a bit for each element
+ * of those rows. */
+enum { TG_SPARSE_COLUMNS = 144, TG_SPARSE_ROWS = 256, TG_SPARSE_LEAST_DEPTH = 48, TG_SPARSE_MOST_DEPTH = 64 };
+
+static inline int64_t tg_sparse_sum_floats(int64_t rows) {
+    return tg_min(rows, TG_SPARSE_ROWS) * TG_SPARSE_COLUMNS;
+}
+
+static inline int64_t tg_sparse_mask_floats(int64_t rows, int64_t k) {
+    const int64_t words = tg_min(rows, TG_SPARSE_ROWS) * tg_ceil_div(k, TG_SPARSE_LEAST_DEPTH);
+    return tg_round_up(2 * words, TG_MATMUL_SLAB_ALIGNMENT);
+}
+
+static inline int64_t tg_sparse_scratch_floats(const tg_matmul_arguments *arguments, int64_t rows,
+                                               int64_t k) {
+    const int64_t turned =
+        arguments->transpose_a ? tg_min(rows, TG_SPARSE_ROWS) * (k + TG_SPARSE_MOST_DEPTH) : 0;
+    return TG_MATMUL_SLAB_FLOATS + tg_sparse_sum_floats(rows) + tg_sparse_mask_floats(rows, k) + turned;
+}
+
 tg_fault tg_vertex_matmul_bf16(const tg_vertex *vertex);
 
 #endif

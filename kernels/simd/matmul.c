@@ -4,8 +4,7 @@
  * brgemm.h. */
 #include "kernels/matmul.h"
 
-#include "kernels/simd/matmul_product.h"
-#include "kernels/simd/pack.h"
+#include "kernels/simd/matmul_sparse.h"
 
 _Static_assert((int)TG_BRGEMM_COLUMNS <= (int)TG_MATMUL_SLAB_COLUMNS, "a slab must fit its scratch");
 
@@ -72,22 +71,6 @@ static int list_prefetches(const product *p, slab part, slab next, tg_prefetch r
     return count;
 }
 
-static void copy_slab(const product *p, slab part, float *to, int64_t stride) {
-    const matrix *b = &p->b;
-    if (!p->arguments->transpose_b) {
-        tg_pack_copy(to, stride, element_at(b, part.k, part.n), b->stride, part.depth, part.width);
-        return;
-    }
-    const float *from = element_at(b, part.n, part.k);
-    int64_t skipped = place_in_panel(b, part.k);
-    for (int64_t done = 0; done < part.depth; skipped = 0) {
-        const int64_t depth = tg_min(part.depth - done, b->panel_width - skipped);
-        tg_pack_transpose(to + done * stride, stride, from, b->stride, part.width, depth);
-        done += depth;
-        if (done < part.depth) from += b->panel_stride - skipped;
-    }
-}
-
 TG_INLINE void multiply_slab(const product *p, slab part, slab next) {
     const bool transpose_a = p->arguments->transpose_a;
     const bool copies = tg_matmul_copies_b(p->arguments, p->m);
@@ -133,6 +116,7 @@ static void multiply(const product *p) {
 }
 
 static void multiply_whole(const product *p) {
+    if (p->arguments->skips_zeros && tg_multiply_sparse(p)) return;
     if (p->arguments->copy_a)
         for_each_strip(p, TG_MATMUL_STRIP_ROWS, multiply);
     else

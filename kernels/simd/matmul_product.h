@@ -5,6 +5,7 @@
 #include "base/size.h"
 #include "kernels/matmul_blocking.h"
 #include "kernels/simd/brgemm.h"
+#include "kernels/simd/pack.h"
 
 /* A matrix as it is stored. One that is not packed is a single panel of endless width. */
 typedef struct matrix {
@@ -64,6 +65,23 @@ TG_INLINE tg_prefetch memory_of(const product *p, slab part) {
     const int64_t skipped = place_in_panel(b, part.k);
     return (tg_prefetch){element_at(b, part.n, part.k - skipped), panel_of(b, skipped + part.depth - 1) + 1,
                          part.width * b->stride, b->panel_stride};
+}
+
+/* Unless B is transposed, the slab must lie in one panel. */
+static inline void copy_slab(const product *p, slab part, float *to, int64_t stride) {
+    const matrix *b = &p->b;
+    if (!p->arguments->transpose_b) {
+        tg_pack_copy(to, stride, element_at(b, part.k, part.n), b->stride, part.depth, part.width);
+        return;
+    }
+    const float *from = element_at(b, part.n, part.k);
+    int64_t skipped = place_in_panel(b, part.k);
+    for (int64_t done = 0; done < part.depth; skipped = 0) {
+        const int64_t depth = tg_min(part.depth - done, b->panel_width - skipped);
+        tg_pack_transpose(to + done * stride, stride, from, b->stride, part.width, depth);
+        done += depth;
+        if (done < part.depth) from += b->panel_stride - skipped;
+    }
 }
 
 TG_INLINE tg_epilogue epilogue_at(const product *p, int64_t row, int64_t column) {

@@ -146,13 +146,15 @@ static void follow(tg_tiled *operand, int rows, int columns, bool is_transposed,
 }
 
 static void choose_kernel(const tg_graph *graph, const product *sizes, tg_tiling *tiling) {
-    enum { FEWEST_ROWS_TO_REPAY_PAIRING = 16 };
+    enum { FEWEST_ROWS_TO_REPAY_PAIRING = 16, LEAST_SIZE_TO_SKIP_ZEROS = 16 };
     tg_matmul_arguments *flags = (tg_matmul_arguments *)tiling->arguments;
     tg_tiled *a = &tiling->operands[TG_MATMUL_A];
     flags->in_bf16 = tiling->target->multiplies_bf16 && sizes->m >= FEWEST_ROWS_TO_REPAY_PAIRING &&
                      (graph->precision == TG_BF16 || tg_graph_type(graph, a->value) == TG_BF16);
     flags->copy_a = !flags->in_bf16 && flags->transpose_a && tiling->target->is_host &&
                     tg_matmul_should_copy_a(sizes->m, sizes->n, tiling->target->panel_width);
+    flags->skips_zeros = !flags->in_bf16 && tiling->target->is_host &&
+                         tg_min(sizes->m, tg_min(sizes->n, sizes->k)) >= LEAST_SIZE_TO_SKIP_ZEROS;
     a->takes = tiling->operands[TG_MATMUL_B].takes = flags->in_bf16 ? TG_TAKES_BF16 : 0;
     tiling->kernel = flags->in_bf16 ? &tg_kernel_matmul_bf16 : &tg_kernel_matmul;
 }

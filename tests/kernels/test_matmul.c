@@ -29,7 +29,8 @@ typedef struct problem {
     int flags;
     tg_shape a_batch, b_batch; /* the leading dimensions */
     bool in_bf16;
-    bool reals; /* otherwise small integers, whose sums are exact */
+    bool reals;      /* otherwise small integers, whose sums are exact */
+    double zeros[2]; /* the shares of A and of B */
     tg_shape c_batch;
     tg_view *views[OPERANDS];
 } problem;
@@ -76,6 +77,8 @@ static void make_operands(problem *p, tg_random *random) {
             view_fill_uniform(views[i], random, -1, 1);
         else
             view_fill_integers(views[i], random, -3, 3);
+        for (int64_t e = 0; i <= TG_MATMUL_B && p->zeros[i] > 0 && e < tg_view_count(views[i]); e++)
+            if (tg_random_uniform(random) < p->zeros[i]) view_set(views[i], e, 0);
     }
     const tg_view *b = views[TG_MATMUL_B];
     for (int64_t row = 0; p->flags & PACKED_B && row < b->size[1]; row++)
@@ -134,14 +137,15 @@ static tg_view *reference(const problem *p) {
 }
 
 /* Runs on copies of the operands with new strides, and returns the result. */
-static tg_view *run(const problem *p, tg_isa isa, bool copy_a, tg_random *random) {
+static tg_view *run(const problem *p, tg_isa isa, bool takes_short_cuts, tg_random *random) {
     const tg_matmul_arguments arguments = {.relu = p->flags & WITH_RELU,
                                            .transpose_a = p->flags & TRANSPOSE_A,
                                            .transpose_b = p->flags & TRANSPOSE_B,
                                            .packed_b = p->flags & PACKED_B,
                                            .packed_c = p->flags & PACKED_C,
                                            .in_bf16 = p->in_bf16,
-                                           .copy_a = copy_a && p->flags & TRANSPOSE_A};
+                                           .copy_a = takes_short_cuts && p->flags & TRANSPOSE_A,
+                                           .skips_zeros = takes_short_cuts && p->zeros[0] + p->zeros[1] > 0};
     tg_view *views[OPERANDS];
     for (int i = 0; i < OPERANDS; i++) views[i] = view_clone(random, p->views[i]);
     const tg_vertex vertex = {.operands = (const tg_view *const *)views,
@@ -162,16 +166,16 @@ static void check_and_release(problem *p, tg_random *random) {
     const double tolerance = p->reals ? 2e-7 * (double)(p->k + 4) : 0;
     FOR_EACH_ISA(isa) {
         if (p->in_bf16 && !tg_isa_multiplies_bf16(isa)) continue;
-        const bool copy_a = tg_random_below(random, 2);
-        tg_view *actual = run(p, isa, copy_a, random);
+        const bool takes_short_cuts = tg_random_below(random, 2) || p->zeros[0] + p->zeros[1] > 0;
+        tg_view *actual = run(p, isa, takes_short_cuts, random);
         for (int64_t i = 0; i < tg_view_count(expected); i++) {
             const double got = view_get(actual, i), wanted = view_get(expected, i);
-            if (fabs(got - wanted) <= tolerance || (isnan(got) && isnan(wanted))) continue;
+            if (got == wanted || fabs(got - wanted) <= tolerance || (isnan(got) && isnan(wanted))) continue;
             fail_msg("%s, %d x %d x %d, flags %d: element %d is %g, not %g", tg_isa_name(isa), (int)p->m,
                      (int)p->n, (int)p->k, p->flags, (int)i, got, wanted);
         }
         if (p->reals) {
-            tg_view *dense = run(p, isa, !copy_a, NULL);
+            tg_view *dense = run(p, isa, !takes_short_cuts, NULL);
             assert_true(views_have_same_bits(actual, dense));
             view_free(dense);
         }
@@ -255,6 +259,34 @@ TEST(a_tall_transposed_operand_gives_the_same_bits_in_strips) {
               &random);
 }
 
+TEST(skipping_zeros_keeps_the_bits) {
+    tg_random random = {.key = 10};
+    for (int trial = 0; trial < 48; trial++) {
+        const bool in_b = trial % 3 == 2;
+        problem p = {.m = 30 + up_to(&random, trial % 8 ? 60 : 300),
+                     .n = 60 + up_to(&random, trial % 7 ? 90 : 240),
+                     .k = 30 + up_to(&random, 130),
+                     .reals = true};
+        p.flags =
+            in_b ? TRANSPOSE_A | PACKED_C : trial % WITH_BIAS + WITH_BIAS * (int)tg_random_below(&random, 16);
+        p.zeros[in_b] = 0.8 + 0.1 * tg_random_uniform(&random);
+        check(p, &random);
+    }
+}
+
+TEST(a_skipped_zero_still_makes_nan_of_an_infinity) {
+    tg_random random = {.key = 11};
+    for (int sparse = 0; sparse < 2; sparse++) {
+        problem p = {.m = 130, .n = 130, .k = 100, .flags = TRANSPOSE_A | PACKED_C};
+        p.zeros[sparse] = 0.9;
+        make_operands(&p, &random);
+        view_set(p.views[!sparse], 70 * 130 + 129, INFINITY);
+        view_set(p.views[!sparse], 0, NAN);
+        view_set(p.views[sparse], 99 * 130 + 5, NAN);
+        check_and_release(&p, &random);
+    }
+}
+
 TEST(sizes_of_zero_and_one_work) {
     static const int64_t sizes[] = {0, 1, 17};
     tg_random random = {.key = 4};
@@ -307,6 +339,8 @@ int main(void) {
         cmocka_unit_test(deep_sums_are_close_and_their_bits_ignore_strides),
         cmocka_unit_test(narrow_and_deep_products_stay_inside_their_scratch),
         cmocka_unit_test(a_tall_transposed_operand_gives_the_same_bits_in_strips),
+        cmocka_unit_test(skipping_zeros_keeps_the_bits),
+        cmocka_unit_test(a_skipped_zero_still_makes_nan_of_an_infinity),
         cmocka_unit_test(sizes_of_zero_and_one_work),
         cmocka_unit_test(leading_dimensions_broadcast),
         cmocka_unit_test(a_nan_passes_relu_but_not_a_closed_gate),
