@@ -21,6 +21,7 @@ typedef struct mapper {
     tg_compiler *compiler;
     tg_program *program;
     tg_split_memory memory;
+    bool is_hopeless;
     int64_t *loads;        /* by stage, then tile: the bytes that live long */
     double *slack;         /* by stage: how many bytes more than its share a tile may be given */
     int32_t *first_reader; /* by cluster: the first other cluster that reads a result */
@@ -134,7 +135,7 @@ static tg_status consider(mapper *self, int slot, const tg_cluster *cluster, tg_
     out_prospect->recipe = &self->recipes[slot];
     TG_TRY(tg_recipe_write(self->compiler, &self->tilings[slot], cluster, &self->program->heap,
                            &self->recipes[slot]));
-    return tg_splits_search(&self->program->target, out_prospect->recipe, &self->memory,
+    return tg_splits_search(&self->program->target, out_prospect->recipe, self->is_hopeless, &self->memory,
                             &out_prospect->shortlist);
 }
 
@@ -249,12 +250,21 @@ static tg_status map_all(mapper *self) {
     return spread(self, out->step_count_tensor, 0, 1);
 }
 
+/* A model that is only a few times too large is still cut with care, since its figures guide the remedies. */
+static bool has_hopeless_tensor(const tg_program *program) {
+    double most_bytes = 16.0 * (double)program->target.tile_bytes * program->target.tile_count;
+    for (const tg_tensor *tensor = program->tensors.items; tensor != TG_END(program->tensors); tensor++)
+        if ((double)tg_shape_bytes(&tensor->shape, tensor->type) > most_bytes) return true;
+    return false;
+}
+
 tg_status tg_pass_mapping(tg_compiler *compiler) {
     tg_heap *heap = &compiler->heap;
     mapper *self = TG_HEAP_NEW(heap, mapper, 1);
     if (!self) return TG_NO_MEMORY;
     self->compiler = compiler;
     self->program = compiler->program;
+    self->is_hopeless = has_hopeless_tensor(compiler->program);
     self->value_count = compiler->graph->values.count;
     self->loads =
         TG_HEAP_NEW(heap, int64_t, (int64_t)compiler->out->stage_count * compiler->target->tile_count);

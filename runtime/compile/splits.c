@@ -10,6 +10,8 @@
 
 /* Two classes for each doubling of the vertex count. */
 enum { CLASS_COUNT = 64, KEPT_IN_CLASS = 3, ROUNDS_AT_FIRST = 8, HOST_ROUNDS_AT_FIRST = 32 };
+/* Later passes visit every vertex, so the search stops adding them once it has passed this many. */
+enum { ENOUGH_VERTICES = 1 << 17 };
 /* A workspace a little over its share is better than blocks so small that they take much longer. */
 static const double TOLERATED_EXCESS = 1.6, SLOWER_FROM = 1.5;
 
@@ -21,7 +23,7 @@ typedef struct beam {
 typedef struct search {
     const tg_target *target;
     const tg_recipe *recipe;
-    int64_t most_vertices;
+    int64_t most_vertices, enough_vertices;
     beam beams[2];
     tg_shortlist best;
 } search;
@@ -104,19 +106,6 @@ static void sweep(search *self, const tg_split *whole) {
     fill_rounds(self);
 }
 
-/* Later passes visit every vertex, which for absurd sizes would take hours before they were refused. */
-static bool is_worth_more_vertices(const search *self) {
-    enum { MOST_VERTICES = 1 << 17, HOPELESS_DEVICES = 16 };
-    double device_bytes = (double)self->target->tile_bytes * self->target->tile_count;
-    for (int32_t i = 0; i < self->recipe->operand_count; i++) {
-        const tg_operand *operand = &self->recipe->operands[i];
-        if (operand->tensor != TG_NONE &&
-            (double)tg_shape_bytes(&operand->cover.shape, operand->type) > HOPELESS_DEVICES * device_bytes)
-            return false;
-    }
-    return self->most_vertices <= MOST_VERTICES;
-}
-
 /* More vertices are allowed for as long as that helps: to fit, or to stay in cache. */
 static void find_best(search *self) {
     tg_split whole;
@@ -135,7 +124,8 @@ static void find_best(search *self) {
             return;
         }
         bool presses = after->excess > 1 || 2 * after->vertex_count > self->most_vertices;
-        if (!presses || !tg_split_is_better(after, &before) || !is_worth_more_vertices(self)) return;
+        if (!presses || !tg_split_is_better(after, &before) || self->most_vertices > self->enough_vertices)
+            return;
         self->most_vertices *= 8;
     }
 }
@@ -158,8 +148,8 @@ static uint64_t key_of(const tg_recipe *recipe) {
     return key;
 }
 
-tg_status tg_splits_search(const tg_target *target, const tg_recipe *recipe, tg_split_memory *memory,
-                           tg_shortlist *out_shortlist) {
+tg_status tg_splits_search(const tg_target *target, const tg_recipe *recipe, bool is_hopeless,
+                           tg_split_memory *memory, tg_shortlist *out_shortlist) {
     uint64_t key = key_of(recipe);
     for (int32_t i = memory->count - 1; i >= 0; i--) {
         if (memory->items[i].key != key) continue;
@@ -170,6 +160,7 @@ tg_status tg_splits_search(const tg_target *target, const tg_recipe *recipe, tg_
     if (!self) return TG_NO_MEMORY;
     self->target = target;
     self->recipe = recipe;
+    self->enough_vertices = is_hopeless ? 0 : ENOUGH_VERTICES;
     find_best(self);
     *out_shortlist = self->best;
     tg_free(self);

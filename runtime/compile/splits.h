@@ -31,8 +31,10 @@ typedef struct tg_remembered {
 } tg_remembered;
 typedef TG_LIST(tg_remembered) tg_split_memory;
 
-tg_status tg_splits_search(const tg_target *target, const tg_recipe *recipe, tg_split_memory *memory,
-                           tg_shortlist *out_shortlist);
+/* A program that `is_hopeless` cannot fit however it is cut, and gets few vertices so as to be refused soon.
+ */
+tg_status tg_splits_search(const tg_target *target, const tg_recipe *recipe, bool is_hopeless,
+                           tg_split_memory *memory, tg_shortlist *out_shortlist);
 /* Prices one split. Returns false if the recipe cannot be cut so. */
 bool tg_split_price(const tg_target *target, const tg_recipe *recipe, const int32_t *parts,
                     tg_split *out_split);

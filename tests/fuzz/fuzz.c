@@ -69,13 +69,20 @@ static void read_checkpoint(const char *path) {
     tg_model_destroy(model);
 }
 
-/* Most of a model is checked only by compiling it. */
+/* Most of a model is checked only by compiling it. The devices are small, so that small tensors press on
+ * them, and large ones do not take the fuzzer's time. */
 static void read_onnx(const char *path) {
     tg_model *model = NULL;
     if (tg_model_open(path, 0, &model) != TG_OK) return;
     for (int mode = TG_MODE_TRAINING; mode <= TG_MODE_INFERENCE; mode += TG_MODE_INFERENCE) {
+        tg_machine_options machine;
+        tg_machine_options_init(&machine);
+        machine.target = mode == TG_MODE_TRAINING ? "host" : "ipu-mk2";
+        machine.tile_count = 8;
+        machine.tile_memory = 256 << 10;
         tg_options options;
         tg_options_init(&options);
+        options.machine = &machine;
         options.mode = (tg_mode)mode;
         options.micro_batch = 2;
         options.heads = &(tg_head){.kind = TG_LOSS_MSE, .weight = 1};

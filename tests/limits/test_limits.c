@@ -276,6 +276,7 @@ TEST(models_too_large_for_the_process) {
     refuses_either_way("may use 640", "run mlp:width=16384,layers=4 --data synthetic");
     refuses_either_way("may use 640", TRAIN "--micro-batch 2e7");
     refuses_either_way("may use 640", "train mlp --data synthetic --accumulate 65536");
+    refuses("does not fit", "train unet:channels=4096,image=8192 --data synthetic");
     refuses("does not fit", TRAIN "--micro-batch 1073741824");
 }
 
