@@ -69,6 +69,13 @@ static void read_checkpoint(const char *path) {
     tg_model_destroy(model);
 }
 
+static void compile(tg_model *model, const tg_options *options) {
+    tg_request request;
+    tg_compilation *compilation = NULL;
+    if (tg_request_for_model(model, options, NULL, &request) == TG_OK) tg_compile(&request, &compilation);
+    tg_compilation_destroy(compilation);
+}
+
 /* Most of a model is checked only by compiling it. The devices are small, so that small tensors press on
  * them, and large ones do not take the fuzzer's time. */
 static void read_onnx(const char *path) {
@@ -87,11 +94,7 @@ static void read_onnx(const char *path) {
         options.micro_batch = 2;
         options.heads = &(tg_head){.kind = TG_LOSS_MSE, .weight = 1};
         options.head_count = 1;
-        tg_request request;
-        tg_compilation *compilation = NULL;
-        if (tg_request_for_model(model, &options, NULL, &request) == TG_OK)
-            tg_compile(&request, &compilation);
-        tg_compilation_destroy(compilation);
+        compile(model, &options);
     }
     tg_model_destroy(model);
 }
@@ -115,9 +118,21 @@ static void read_costs(const char *path) {
     tg_costs_destroy(costs);
 }
 
+/* Its figures are divided by, and size tables, only when something is compiled for it. */
 static void read_target(const char *path) {
     tg_target target;
-    tg_target_load(path, &target);
+    if (tg_target_load(path, &target) != TG_OK) return;
+    tg_machine_options machine;
+    tg_machine_options_init(&machine);
+    machine.target = path;
+    tg_options options;
+    tg_options_init(&options);
+    options.machine = &machine;
+    options.devices = options.accumulate = 2;
+    tg_model *model = NULL;
+    if (tg_model_open("mlp:width=8,image=2", 0, &model) != TG_OK) abort();
+    compile(model, &options);
+    tg_model_destroy(model);
 }
 
 static void read_tree(const char *path) {

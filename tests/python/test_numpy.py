@@ -109,3 +109,20 @@ def test_ctrl_c_stops_a_long_call_which_does_not_hold_the_gil():
     assert 0 < steps < 10**8
     executor.train(3)
     assert executor.steps == steps + 3
+
+
+@pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_RSS"])
+def test_a_model_too_large_for_the_process_raises(script, limit):
+    source = """
+        import resource, sys, tegula
+        resource.setrlimit(getattr(resource, sys.argv[1]), (8 << 30, 8 << 30))
+        model = tegula.open_model("tiny:width=262144,classes=10000")
+        for act in lambda: tegula.Executor(model), lambda: model["weight"]:
+            try:
+                act()
+            except tegula.Error as error:
+                print(type(error).__name__, str(error).splitlines()[0])
+    """
+    compiling, reading = script(source, limit).splitlines()
+    assert compiling.startswith("DoesNotFitError") and " needs " in compiling
+    assert reading.startswith("NoMemoryError") and "may use" in reading
