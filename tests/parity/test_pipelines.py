@@ -84,10 +84,12 @@ def test_shared_weights_skips_and_clipping(tegula, schedule, clip_norm):
     assert_changes_agree(reference.start, reference.end, weights, 1e-3)
 
 
-@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "zb-h1"])
-def test_fewer_micro_batches_than_stages(tegula, schedule):
-    path, reference = knotted(tegula, Recipe(6, 2))
-    assert_follows(tegula, path, reference, *FOUR_STAGES, "--schedule", schedule)
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_fewer_micro_batches_than_stages(tegula, micro_batches):
+    path, reference = knotted(tegula, Recipe(6, micro_batches))
+    for schedule in ONE_STAGE_EACH + TWO_STAGES_EACH:
+        devices = 4 if schedule in ONE_STAGE_EACH else 2
+        assert_follows(tegula, path, reference, *FOUR_STAGES, "--devices", devices, "--schedule", schedule)
 
 
 def test_ignored_labels_count_over_the_whole_step(tegula):

@@ -220,6 +220,7 @@ def test_the_required_operators(dtype):
             (lambda x: max_pool(2)(x.round() + (x - x.detach())), [2, 3, 6, 6]),
             (F.conv_transpose2d, [1, 1, 32, 32], [1, 1, 3, 3]),
             (F.conv_transpose2d, [5, 1, 5, 5], [1, 1, 3, 3]),
+            (F.conv_transpose2d, [256, 256, 7, 7], [256, 256, 1, 1]),
             (transposed_into_buffer, [1, 4, 5, 5], [4, 4, 3, 3]),
             (lambda x, w, b: F.conv_transpose2d(x, w, b, 2, 1, 1, 2, 2), [2, 4, 5, 3], [4, 3, 3, 2], [6]),
         ],
