@@ -51,7 +51,8 @@ static void add_up_stages(tg_compiler *compiler) {
         stage->weight_bytes += layer->weight_bytes;
         if (l + 1 < out->layers.count && layer[1].stage == layer->stage) continue;
         cost->link = tg_cost_link_seconds(compiler->target, layer->cut_bytes);
-        cost->kept = cost->activation > 0 ? cost->kept / cost->activation : 1;
+        /* A value that several stages read may count with one's stash, and with what another's W reads. */
+        cost->kept = cost->activation > 0 ? fmin(cost->kept / cost->activation, 1) : 1;
         if (compiler->options->recompute) {
             cost->input_gradient += cost->forward;
             cost->activation = received;
