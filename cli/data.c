@@ -65,16 +65,9 @@ bool cli_data_is_synthetic(const cli_list *sources) {
     return sources->count == 1 && strcmp(sources->items[0], SYNTHETIC) == 0;
 }
 
-/* What follows NAME=. A path that exists is taken as it is, so that it may hold '='. */
-static const char *path_of(const char *source) {
+const char *cli_source_path(const char *source) {
     const char *mark = strchr(source, '=');
     return mark && mark[1] && access(source, F_OK) != 0 ? mark + 1 : source;
-}
-
-tg_status cli_check_data_is_kept(cli_path written, const char *flag, const cli_list *sources) {
-    for (int32_t i = 0; i < sources->count && !cli_data_is_synthetic(sources); i++)
-        CLI_TRY(cli_check_apart(written, (cli_path){flag, path_of(sources->items[i])}));
-    return TG_OK;
 }
 
 static tg_status add_source(tg_dataset *data, const char *source, tg_folder_half half,
@@ -83,7 +76,7 @@ static tg_status add_source(tg_dataset *data, const char *source, tg_folder_half
         return cli_fail(TG_INVALID, "synthetic data cannot be mixed with other data; give it alone");
     struct stat about;
     if (stat(source, &about) == 0 && S_ISDIR(about.st_mode)) return tg_dataset_add_folder(data, source, half);
-    const char *path = path_of(source);
+    const char *path = cli_source_path(source);
     if (path == source) return tg_dataset_add_file_or_table(data, NULL, source, table);
 
     char *name = strndup(source, (size_t)(path - 1 - source));

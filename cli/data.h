@@ -2,14 +2,13 @@
 #ifndef TG_CLI_DATA_H
 #define TG_CLI_DATA_H
 
-#include "cli/paths.h"
+#include "cli/flags.h"
 #include "tegula/data.h"
 #include "tegula/model.h"
 
 #define CLI_DATA_HELP                                                                                        \
     "a .safetensors or .npz file, NAME=FILE for a .npy or IDX file, a CSV or TSV table, a folder in the "    \
-    "MNIST layout, or "                                                                                      \
-    "random data; repeatable"
+    "MNIST layout, or random data; repeatable"
 
 /* How tables are read. */
 typedef struct cli_table {
@@ -32,8 +31,8 @@ bool cli_data_is_synthetic(const cli_list *sources);
 tg_status cli_read_data(const cli_list *sources, tg_folder_half half, const tg_table_options *table,
                         tg_dataset **out_data);
 
-/* Fails if writing that path would destroy one of the flag's sources. */
-tg_status cli_check_data_is_kept(cli_path written, const char *flag, const cli_list *sources);
+/* What follows NAME=. A path that exists is taken as it is, so that it may hold '='. */
+const char *cli_source_path(const char *source);
 
 /* The first source that is a folder with that half, as a list of one; or an empty list. */
 cli_list cli_folder_with_half(const cli_list *sources, tg_folder_half half);

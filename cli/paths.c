@@ -3,6 +3,9 @@
 #include <limits.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
+
+#include "cli/data.h"
 
 static bool is_same(const struct stat *a, const struct stat *b) {
     return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
@@ -27,8 +30,36 @@ static bool is_same_file(const char *a, const char *b) {
     return name_a && name_b && strcmp(name_a, name_b) == 0 && is_same(&about_a, &about_b);
 }
 
-tg_status cli_check_apart(cli_path written, cli_path other) {
-    if (!written.path || !other.path || !is_same_file(written.path, other.path)) return TG_OK;
+/* Fails if the two lead to one plain file, which need not exist yet. */
+static tg_status check_apart(const cli_written *written, const char *flag, const char *path) {
+    if (!path || !is_same_file(written->path, path)) return TG_OK;
     return cli_fail(TG_INVALID, "%s would write over %s, the file of %s; give it a file of its own",
-                    written.flag, other.path, other.flag);
+                    written->flag, path, flag);
+}
+
+/* What is not a file may be the name of something built in. */
+static tg_status check_kept(const cli_written *written, const char *flag, const char *name) {
+    return name && access(name, F_OK) == 0 ? check_apart(written, flag, name) : TG_OK;
+}
+
+static tg_status check_data_kept(const cli_written *written, const char *flag, const cli_list *sources) {
+    for (int32_t i = 0; sources && i < sources->count && !cli_data_is_synthetic(sources); i++)
+        CLI_TRY(check_kept(written, flag, cli_source_path(sources->items[i])));
+    return TG_OK;
+}
+
+tg_status cli_check_paths(const cli_written *written, const cli_read *read) {
+    for (const cli_written *one = written; one->flag; one++) {
+        if (!one->path) continue;
+        for (const cli_written *other = written; other < one; other++)
+            CLI_TRY(check_apart(one, other->flag, other->path));
+        CLI_TRY(check_data_kept(one, "--data", read->data));
+        CLI_TRY(check_data_kept(one, "--eval", read->eval));
+        CLI_TRY(check_kept(one, "--target", read->setup->machine.target));
+        CLI_TRY(check_kept(one, "--schedule", read->setup->schedule));
+        CLI_TRY(check_kept(one, "--costs", read->setup->costs));
+        if (!one->may_replace_model) CLI_TRY(check_kept(one, "MODEL", read->model));
+        if (!one->may_replace_load) CLI_TRY(check_kept(one, "--load", read->setup->load));
+    }
+    return TG_OK;
 }

@@ -2,14 +2,23 @@
 #ifndef TG_CLI_PATHS_H
 #define TG_CLI_PATHS_H
 
-#include "cli/flags.h"
+#include "cli/setup.h"
 
-typedef struct cli_path {
+typedef struct cli_written {
     const char *flag;
     const char *path; /* NULL when the flag was not given */
-} cli_path;
+    /* Trained weights may take the place of those that they started from. */
+    bool may_replace_model, may_replace_load;
+} cli_written;
 
-/* Fails if the two lead to one plain file, which need not exist yet. */
-tg_status cli_check_apart(cli_path written, cli_path other);
+/* What a command reads. Any but the setup may be NULL. */
+typedef struct cli_read {
+    const char *model;
+    const cli_setup *setup;
+    const cli_list *data, *eval;
+} cli_read;
+
+/* The list ends with a zeroed entry. */
+tg_status cli_check_paths(const cli_written *written, const cli_read *read);
 
 #endif

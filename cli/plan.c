@@ -5,6 +5,7 @@
 
 #include "cli/data.h"
 #include "cli/help.h"
+#include "cli/paths.h"
 #include "cli/profile.h"
 
 extern const cli_command cli_train_command;
@@ -105,6 +106,9 @@ static tg_status plan_model(const cli_call *call, const cli_model *model, const 
 
 static tg_status run(const cli_call *call) {
     const settings *asked = call->settings;
+    const cli_written written[] = {
+        {"--layer-costs", .path = asked->layer_costs}, {"--stage-costs", .path = asked->stage_costs}, {0}};
+    CLI_TRY(cli_check_paths(written, &(cli_read){call->operand, &asked->setup, .data = &asked->data}));
     cli_model model;
     tg_dataset *data = NULL;
     tg_status status = cli_open_model(call, &asked->setup, call->operand, (tg_mode)asked->mode, &model);

@@ -4,6 +4,7 @@
 
 #include "cli/data.h"
 #include "cli/help.h"
+#include "cli/paths.h"
 #include "cli/profile.h"
 #include "cli/stopwatch.h"
 #include "tegula/executor.h"
@@ -94,8 +95,8 @@ static tg_status read_data(const settings *asked, inference *run) {
 
 static tg_status run_inference(const cli_call *call, inference *run) {
     const settings *asked = call->settings;
-    CLI_TRY(cli_check_data_is_kept((cli_path){"--output", asked->output}, "--data", &asked->data));
-    CLI_TRY(cli_check_apart((cli_path){"--output", asked->output}, (cli_path){"--load", asked->setup.load}));
+    const cli_written written[] = {{"--output", .path = asked->output}, {0}};
+    CLI_TRY(cli_check_paths(written, &(cli_read){call->operand, &asked->setup, .data = &asked->data}));
     if (asked->output && cli_is_first_rank()) CLI_TRY(tg_arrays_check_path(asked->output));
     cli_profile profile = asked->profile;
     CLI_TRY(cli_profile_prepare(call, &profile));

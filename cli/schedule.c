@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "cli/help.h"
+#include "cli/paths.h"
 #include "cli/profile.h"
 
 typedef struct settings {
@@ -342,8 +343,17 @@ static tg_status open_model(const cli_call *call, question *q) {
     return TG_OK;
 }
 
+/* A schedule's own file may be written again, in the plain form. */
+static tg_status check_paths(const settings *s) {
+    cli_setup setup = s->setup;
+    setup.costs = s->costs;
+    const cli_written written[] = {{"--csv", .path = s->csv}, {0}};
+    return cli_check_paths(written, &(cli_read){s->model, .setup = &setup});
+}
+
 static tg_status run(const cli_call *call) {
     const settings *s = call->settings;
+    CLI_TRY(check_paths(s));
     CLI_TRY(cli_profile_prepare(call, &s->profile));
     question q = {0};
     tg_schedule_options_init(&q.options);

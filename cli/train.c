@@ -5,6 +5,7 @@
 
 #include "cli/data.h"
 #include "cli/help.h"
+#include "cli/paths.h"
 #include "cli/stop.h"
 #include "cli/training.h"
 
@@ -79,20 +80,13 @@ typedef struct training {
 } training;
 
 static tg_status check_paths(const settings *asked, const char *model) {
-    const cli_path written[] = {{"--log", asked->log},
-                                {"--checkpoint", asked->checkpoint.path},
-                                {"--save", asked->save},
-                                {"--save-best", asked->save_best}};
-    for (size_t i = 0; i < sizeof written / sizeof *written; i++) {
-        for (size_t j = 0; j < i; j++) CLI_TRY(cli_check_apart(written[i], written[j]));
-        CLI_TRY(cli_check_data_is_kept(written[i], "--data", &asked->data));
-        CLI_TRY(cli_check_data_is_kept(written[i], "--eval", &asked->eval));
-    }
-    /* Trained weights may take the place of those that they started from. */
-    const char *model_file = access(model, F_OK) == 0 ? model : NULL;
-    CLI_TRY(cli_check_apart(written[0], (cli_path){"--load", asked->setup.load}));
-    CLI_TRY(cli_check_apart(written[0], (cli_path){"MODEL", model_file}));
-    CLI_TRY(cli_check_apart(written[1], (cli_path){"MODEL", model_file}));
+    const cli_written written[] = {
+        {"--log", .path = asked->log},
+        {"--checkpoint", asked->checkpoint.path, .may_replace_load = true},
+        {"--save", asked->save, .may_replace_model = true, .may_replace_load = true},
+        {"--save-best", asked->save_best, .may_replace_model = true, .may_replace_load = true},
+        {0}};
+    CLI_TRY(cli_check_paths(written, &(cli_read){model, &asked->setup, &asked->data, &asked->eval}));
     if (!cli_is_first_rank()) return TG_OK;
     if (asked->save_best) CLI_TRY(tg_model_check_path(asked->save_best));
     return asked->save ? tg_model_check_path(asked->save) : TG_OK;

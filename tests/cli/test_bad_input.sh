@@ -49,6 +49,17 @@ refuses '--output would write over x' run tiny --data x=x --output link.npz
 refuses 'the file of --load' "${forever[@]}" --load whole.safetensors --log whole.safetensors
 refuses 'the file of --checkpoint' "${forever[@]}" --checkpoint w.safetensors --save "$PWD/w.safetensors"
 exits 0 train tiny "${good[@]}" --load whole.safetensors --save whole.safetensors
+exits 0 train tiny --steps 0 --save model.onnx
+exits 0 schedule 1f1b --devices 1 --micro-batches 1 --csv order.csv
+echo '{"version": 1, "base": "ipu-mk1", "tile_count": 4}' >target.json
+exits 0 plan tiny --target target.json --layer-costs costs.json
+refuses 'the file of MODEL' plan model.onnx --loss cross-entropy --layer-costs model.onnx
+refuses 'the file of --data' plan tiny --data x=x --stage-costs x
+refuses 'the file of --layer-costs' plan tiny --layer-costs both.json --stage-costs both.json
+refuses 'the file of --costs' schedule 1f1b --devices 1 --micro-batches 1 --costs costs.json --csv costs.json
+refuses 'the file of --target' "${forever[@]}" --target target.json --log target.json
+refuses 'the file of --schedule' "${forever[@]}" --schedule order.csv --checkpoint order.csv
+exits 0 train tiny "${good[@]}" --schedule gpipe --log gpipe
 
 # A full disk is a failure while running, and not bad input.
 exits 1 train tiny "${good[@]}" --log /dev/full
