@@ -6,6 +6,7 @@
 
 #include "base/size.h"
 
+#define DIGITS "0123456789"
 #define MINUS_SIGN "\xE2\x88\x92"
 
 enum { KEPT_DIGITS = 60, EXACT_DIGITS = 15, HUGE_EXPONENT = 1 << 30 };
@@ -86,4 +87,24 @@ bool tg_decimal_parse(const char *text, tg_decimal *out_number) {
     if (!take_exponent(&text, &number) || *text) return false;
     out_number->value = negative ? -to_real(&number) : to_real(&number);
     return true;
+}
+
+/* Spreadsheets use a no-break space, or a narrow one. */
+static size_t group_mark_length(const char *at) {
+    static const char *const marks[] = {",", ".", " ", "'", "\xC2\xA0", "\xE2\x80\xAF"};
+    for (int i = 0; i < TG_COUNT_OF(marks); i++)
+        if (strncmp(at, marks[i], strlen(marks[i])) == 0) return strlen(marks[i]);
+    return 0;
+}
+
+bool tg_decimal_is_grouped(const char *text) {
+    take_sign(&text);
+    const char *first_mark = text + strspn(text, DIGITS);
+    size_t length = group_mark_length(first_mark);
+    if (first_mark == text || first_mark > text + 3 || length == 0) return false;
+    const char *at = first_mark;
+    while (strncmp(at, first_mark, length) == 0 && strspn(at + length, DIGITS) == 3) at += length + 3;
+    if (at == first_mark) return false;
+    if ((*at == '.' || *at == ',') && *at != *first_mark) at += 1 + strspn(at + 1, DIGITS);
+    return !*at;
 }

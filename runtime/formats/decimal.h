@@ -14,4 +14,7 @@ typedef struct tg_decimal {
  * and hexadecimal are not numbers. */
 bool tg_decimal_parse(const char *text, tg_decimal *out_number);
 
+/* Whether `text` is a number but for separators of thousands, as in 1,234.5, 1.234.567 or 1 234. */
+bool tg_decimal_is_grouped(const char *text);
+
 #endif

@@ -36,7 +36,7 @@ typedef struct table {
     int64_t row_count;
     float *inputs, *labels;
     cell_place first_point, first_comma;
-    bool commas_are_decimal; /* some comma cannot have set off thousands */
+    bool marks_are_decimal; /* some point or comma cannot have set off thousands */
 } table;
 
 /* Text has no control characters but tabs and line ends, and in UTF-16 every second byte is not looked at. */
@@ -77,7 +77,9 @@ static tg_status visit_rows(table *t, int64_t limit, tg_status (*visit)(table *t
 static tg_status refuse_text(const table *t, int32_t column, const char *cell) {
     if (!cell[0]) return tg_fail(TG_INVALID, "the cell is empty; fill it in, or remove the row");
     const char *remedy = "mend it, or remove the column";
-    if (column == t->columns.label)
+    if (tg_decimal_is_grouped(cell))
+        remedy = "save the table with no thousands separators";
+    else if (column == t->columns.label)
         remedy = "mend it, or if the labels are names, list them with --classes";
     else if (t->columns.label == TG_NO_COLUMN)
         remedy = "mend it, or if this column is the label, say so with --label-column";
@@ -95,7 +97,7 @@ static tg_status read_number(table *t, int32_t column, float *out_value) {
     if (!number.mark) return TG_OK;
     cell_place *first = number.mark == ',' ? &t->first_comma : &t->first_point;
     if (!first->row) *first = (cell_place){t->rows.number, column};
-    if (number.mark == ',' && !number.may_be_grouped) t->commas_are_decimal = true;
+    if (!number.may_be_grouped) t->marks_are_decimal = true;
     return TG_OK;
 }
 
@@ -139,8 +141,14 @@ static tg_status read_row(table *t) {
     return explain_here(read_class(t, &t->labels[t->row_count]), t, t->columns.label);
 }
 
-/* Spreadsheets use semicolons because their numbers have decimal commas. */
+/* Spreadsheets use semicolons because their numbers have decimal commas, and then a point sets off
+ * thousands. */
 static tg_status check_decimal_marks(const table *t) {
+    if (t->first_point.row && !t->first_comma.row && !t->marks_are_decimal && t->form.separator == ';')
+        return explain_cell(
+            tg_fail(TG_INVALID, "the point in this number could be a decimal mark or set off thousands; save "
+                                "the table with no thousands separators, and commas between its cells"),
+            t, t->first_point);
     if (!t->first_comma.row) return TG_OK;
     tg_status status = TG_OK;
     if (t->first_point.row)
@@ -149,7 +157,7 @@ static tg_status check_decimal_marks(const table *t) {
                     "this number has a comma, and that in row %" PRId64 ", column %d has a point; use one "
                     "decimal mark, and no thousands separators",
                     t->first_point.row, t->first_point.column + 1);
-    else if (!t->commas_are_decimal && t->form.separator != ';')
+    else if (!t->marks_are_decimal && t->form.separator != ';')
         status =
             tg_fail(TG_INVALID, "the comma in this number could be a decimal mark or set off thousands; save "
                                 "the table with decimal points, and no thousands separators");

@@ -99,6 +99,8 @@ TEST(a_first_row_of_numbers_is_data) {
     ASSERT_ARRAY("label", 1, 0.5F);
     assert_ok(add("1,5;2,5\n", NULL));
     ASSERT_ARRAY("x", 1, 1.5F, 2.5F);
+    assert_ok(add("1.500;0.250\n", NULL));
+    ASSERT_ARRAY("x", 1, 1.5F, 0.25F);
 }
 
 TEST(bad_tables_are_refused_with_their_row_and_column) {
@@ -120,6 +122,10 @@ TEST(bad_tables_are_refused_with_their_row_and_column) {
         {"a;b;y\n1.5;2;0\n1,234;2;0\n", "y",
          "row 3, column 1 (a): this number has a comma, and that in row 2"},
         {"a,b,y\n\"1,234\",2,0\n5,6,1\n", "y", "row 2, column 1 (a): the comma in this number could be"},
+        {"a;b;y\n2;950;0\n5;3.530;1\n", "y", "row 3, column 2 (b): the point in this number could be"},
+        {"a;b;y\n1;2;0\n3;-1.234,5;1\n", "y", "'-1.234,5' is not a number; save the table with no thousands"},
+        {"a,b,y\n1,2,0\n3,1 234 567,1\n", "y", "'1 234 567' is not a number; save the table with no thous"},
+        {"a,b,y\n1,2,0\n3,1.12.2024,1\n", "y", "'1.12.2024' is not a number; mend it"},
         {clean, NULL,
          "row 2, column 3 (kind): 'dog' is not a number; mend it, or if this column is the label"},
         {clean, "species", "no column 'species' for the label; its columns are a, b, kind"},
