@@ -17,6 +17,7 @@ enum {
     CLI_MOST_WORKERS = 1024,
     CLI_MOST_DEVICES = 4096, /* and as many chunks and replicas */
     CLI_MOST_MICRO_BATCHES = 1 << 16,
+    CLI_MOST_ITERATIONS = 1 << 24,
     CLI_MOST_TILES = 1 << 20,
     CLI_MOST_ROWS = 1 << 30
 };

@@ -25,7 +25,7 @@ static const cli_flag flags[] = {
     {"--mode", "train|eval|run", CLI_CHOICE, offsetof(settings, mode),
      .help = "what to plan (default train)"},
     {"--iterations", "D", CLI_INTEGER, offsetof(settings, iterations),
-     "steps per return to the host (default 1)", 1, 0},
+     "steps per return to the host (default 1)", 1, CLI_MOST_ITERATIONS},
     {"--nodes", "N", CLI_INTEGER, offsetof(settings, nodes),
      "for a job of one rank on each of N machines like this one (default 1)", 1, CLI_MOST_DEVICES},
     {"--recalibrate", NULL, CLI_SWITCH, offsetof(settings, recalibrate),

@@ -12,7 +12,7 @@ enum { USUAL_BATCH = 32 };
 
 const cli_flag cli_model_flags[] = {
     {"--load", "FILE", CLI_TEXT, FIELD(load),
-     .help = "take the parameters and running statistics from a .safetensors file or a checkpoint"},
+     .help = "take the parameters and running statistics from a .safetensors or .npz file, or a checkpoint"},
     {"--precision", "f32|bf16|f16", CLI_CHOICE, FIELD(precision), .help = "of the activations (default f32)"},
     {"--seed", "N", CLI_INTEGER, FIELD(seed),
      .help = "of initial weights, shuffling, dropout and synthetic data (default 0)"},
@@ -61,7 +61,8 @@ const cli_flag cli_optimizer_flags[] = {
 
 const cli_flag cli_batch_flags[] = {
     {"--micro-batch", "B", CLI_INTEGER, FIELD(micro_batch),
-     "rows that a device takes at once (default: the model's own batch size, or 32)", 1, CLI_MOST_ROWS},
+     "rows that a device takes at once (default: the model's own batch size, or 32; for run, all of them)", 1,
+     CLI_MOST_ROWS},
     {"--accumulate", "A", CLI_INTEGER, FIELD(accumulate),
      "micro-batches per replica and step, which a pipeline overlaps (default 1)", 1, CLI_MOST_MICRO_BATCHES},
     {"--replicas", "R", CLI_INTEGER, FIELD(replicas),

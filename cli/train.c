@@ -9,7 +9,7 @@
 #include "cli/stop.h"
 #include "cli/training.h"
 
-enum { SYNTHETIC_EPOCH_STEPS = 100, MOST_ITERATIONS = 1 << 24 };
+enum { SYNTHETIC_EPOCH_STEPS = 100 };
 
 typedef struct settings {
     cli_setup setup;
@@ -38,13 +38,13 @@ static const cli_flag length_flags[] = {
          "passes over the data since the start of the run (default 1); for synthetic data, 100 steps each"},
     {"--steps", "N", CLI_INTEGER, offsetof(settings, steps), .help = "updates, in place of --epochs"},
     {"--iterations", "D", CLI_INTEGER, offsetof(settings, iterations),
-     "steps per return to the host (default 1); the results do not depend on it", 1, MOST_ITERATIONS},
+     "steps per return to the host (default 1); the results do not depend on it", 1, CLI_MOST_ITERATIONS},
     {0},
 };
 
 static const cli_flag file_flags[] = {
     {"--save", "FILE", CLI_TEXT, offsetof(settings, save),
-     .help = "write the trained weights (.safetensors) or the whole model (.onnx)"},
+     .help = "write the trained weights (.safetensors or .npz) or the whole model (.onnx)"},
     {"--save-best", "FILE", CLI_TEXT, offsetof(settings, save_best),
      .help = "the same, each time that the evaluation loss is the lowest so far"},
     {"--log", "FILE", CLI_TEXT, offsetof(settings, log),

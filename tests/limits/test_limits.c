@@ -87,6 +87,7 @@ TEST(layouts) {
     refuses("4194304", "schedule all --devices 2e9 --micro-batches 2e9 --chunks 2e9");
     refuses("1073741824", TRAIN "--micro-batch 1e10");
     refuses("16777216", TRAIN "--iterations 1e9");
+    refuses("16777216", "plan tiny --iterations 1e9");
     refuses("1024", TRAIN "--workers 1025");
     refuses("256", TRAIN "$(printf -- '--loss mse %.0s' {1..257})");
     refuses("4096", TRAIN "$(printf -- '--group bias:lr=%d ' {1..4097})");
