@@ -157,19 +157,15 @@ tg_status tg_text_gather(tg_pull pull, void *stream, int64_t size, int64_t max_b
     return status;
 }
 
-static tg_status refuse_unreadable(void) {
-    return tg_fail(TG_INVALID, "cannot read it: %s; check the path", strerror(errno));
-}
-
 static tg_status pull_file(void *file, void *into, int64_t bytes, int64_t *out_pulled) {
     *out_pulled = (int64_t)fread(into, 1, (size_t)bytes, file);
-    return ferror(file) ? refuse_unreadable() : TG_OK;
+    return ferror(file) ? tg_fail(TG_INVALID, "cannot read it: %s", strerror(errno)) : TG_OK;
 }
 
 tg_status tg_text_read(const char *path, int64_t max_bytes, tg_text *out_text) {
     *out_text = (tg_text){0};
     FILE *file = fopen(path, "rbe");
-    if (!file) return refuse_unreadable();
+    if (!file) return tg_fail(TG_INVALID, "cannot open it: %s", strerror(errno));
     struct stat about;
     int64_t size = fstat(fileno(file), &about) == 0 && S_ISREG(about.st_mode) ? about.st_size : 0;
     tg_status status = tg_text_gather(pull_file, file, size, max_bytes, out_text);

@@ -28,7 +28,7 @@ static tg_status find_cut(const tg_compilation *out, const char *name, size_t le
             "stage %d cannot start at layer '%.*s', which would leave the stage before it empty; name "
             "each later stage's first layer, in order",
             stage, (int)length, name);
-    return tg_fail(TG_INVALID, "the model has no layer '%.*s' to cut at; `tegula plan` lists the layers",
+    return tg_fail(TG_INVALID, "the model has no layer '%.*s' to cut at; 'tegula plan' lists the layers",
                    (int)length, name);
 }
 
@@ -37,8 +37,8 @@ static tg_status cut_by_names(const tg_compilation *out, const char *split, int3
     for (const char *c = split; *c; c++) count += *c == ',';
     if (count != out->stage_count - 1)
         return tg_fail(TG_INVALID,
-                       "the split names %d layers, but %d stages need %d; change it or the devices", count,
-                       out->stage_count, out->stage_count - 1);
+                       "the split makes %d stages, but devices x chunks is %d; change it or the devices",
+                       count + 1, out->stage_count);
     for (int32_t stage = 1; stage < out->stage_count; stage++) {
         size_t length = strcspn(split, ",");
         TG_TRY(find_cut(out, split, length, stage, first));

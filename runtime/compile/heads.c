@@ -44,13 +44,14 @@ static tg_value find_output(tg_graph *graph, const model_outputs *outputs, const
     tg_message names = {""};
     for (int32_t i = 0; i < outputs->count; i++) {
         if (name && strcmp(outputs->items[i].name, name) == 0) return outputs->items[i].value;
-        tg_message_add(&names, ", ", "%s", outputs->items[i].name);
+        tg_message_add(&names, ", ", "'%s'", outputs->items[i].name);
     }
     if (name)
-        return tg_graph_fail(graph, TG_INVALID, "the model has no output '%s'; it has %s", name, names.text);
+        return tg_graph_fail(graph, TG_INVALID, "the model has no output '%s'; its outputs are %s", name,
+                             names.text);
     return tg_graph_fail(
         graph, TG_INVALID,
-        "the model has %d outputs (%s); say which one the loss is on, as in KIND:OUTPUT=ARRAY",
+        "the model has %d outputs (%s); say which one the loss is on, as in LOSS:OUTPUT=ARRAY",
         outputs->count, names.text);
 }
 

@@ -13,6 +13,9 @@ mkdir empty
 refuses 'no train-images-idx3-ubyte' train tiny --data empty
 refuses 'give it one, as in x=x' train tiny --data x
 refuses "no array 'label' or 'y'; it holds x [20, 10]" train tiny --data x=x
+refuses 'absent.json: cannot open it: No such file' train tiny "${good[@]}" --costs absent.json
+refuses "no output 'absent'; its outputs are '" train tiny "${good[@]}" --loss output:absent
+refuses 'the split makes 2 stages, but devices x chunks is 1' train tiny "${good[@]}" --split any
 refuses 'cannot be mixed' train tiny --data synthetic --data y=y
 
 head -c 100 x >short

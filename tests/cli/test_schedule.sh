@@ -81,7 +81,7 @@ refuses 'too many' schedule all --devices 100000 --micro-batches 100000
 for costs in 1,1,1 1,1,1,1,1 1,1,-1,0 1,x,1,0 nan,1,1,0 4; do
     refuses 'F,I,W,LINK' schedule gpipe --devices 2 --micro-batches 2 --costs "$costs"
 done
-refuses 'absent.json: cannot read' schedule gpipe --devices 2 --micro-batches 2 --costs absent.json
+refuses 'absent.json: cannot open' schedule gpipe --devices 2 --micro-batches 2 --costs absent.json
 refuses 'costs for 4 stages' schedule gpipe --devices 3 --micro-batches 2 --costs stages.json
 refuses 'allow more memory' schedule auto --devices 2 --micro-batches 2 --memory 0.5
 refuses 'raise --memory' schedule all --devices 2 --micro-batches 2 --memory 0.5

@@ -71,7 +71,7 @@ TEST(bad_files_are_refused_with_their_row_and_column) {
         assert_fails(tg_schedule_create(file_with(cases[i][0]), NULL, &schedule), TG_INVALID, cases[i][1]);
         assert_non_null(strstr(tg_last_error(), scratch_path()));
     }
-    assert_fails(tg_schedule_create("absent.csv", NULL, &schedule), TG_INVALID, "absent.csv: cannot read");
+    assert_fails(tg_schedule_create("absent.csv", NULL, &schedule), TG_INVALID, "absent.csv: cannot open");
     assert_fails(tg_schedule_create(".", NULL, &schedule), TG_INVALID, "cannot read");
     tg_schedule_options options = options_for(2, 3, 0, (tg_stage_cost){0});
     assert_fails(tg_schedule_create(file_with(plain), &options, &schedule), TG_INVALID,
@@ -156,7 +156,7 @@ TEST(bad_costs_are_refused_by_entry) {
     for (int i = 0; i < TG_COUNT_OF(cases); i++)
         assert_fails(tg_costs_read(file_with(cases[i][0]), 1, &costs), TG_INVALID, cases[i][1]);
     assert_fails(tg_costs_read(file_with("{\"version\": 2}"), 1, &costs), TG_UNSUPPORTED, "version 2");
-    assert_fails(tg_costs_read("absent.json", 1, &costs), TG_INVALID, "absent.json: cannot read");
+    assert_fails(tg_costs_read("absent.json", 1, &costs), TG_INVALID, "absent.json: cannot open");
 }
 
 static tg_status read_and_cut(const char *path) {
