@@ -13,6 +13,12 @@ void tg_set_error(const char *format, ...) TG_PRINTF(1);
 #define tg_fail(status, ...) (tg_set_error(__VA_ARGS__), (status))
 #define tg_fail_no_memory() tg_fail(TG_NO_MEMORY, "out of memory; use a smaller model or batch")
 
+/* For a public function's own pointer arguments: the message names the function and the argument. */
+#define TG_REQUIRE(pointer)                                                                                  \
+    do {                                                                                                     \
+        if (!(pointer)) return tg_fail(TG_INVALID, "%s: " #pointer " is NULL", __func__);                    \
+    } while (0)
+
 /* Puts "<context>: " before the message of a failed status, and returns the status. */
 tg_status tg_explain(tg_status status, const char *format, ...) TG_PRINTF(2);
 

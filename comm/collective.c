@@ -96,7 +96,7 @@ tg_status tg_ranks_agree(tg_ranks *ranks, tg_status status, const char *message)
 }
 
 tg_status tg_ranks_any(tg_ranks *ranks, bool *flag) {
-    if (!flag) return tg_fail(TG_INVALID, "%s was given no flag", __func__);
+    TG_REQUIRE(flag);
     if (!ranks) return TG_OK;
     TG_TRY(tg_ranks_vote(ranks, "a decision", TG_OK, *flag));
     for (int32_t rank = 0; rank < ranks->count; rank++) *flag |= ranks->votes[rank].value != 0;

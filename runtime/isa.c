@@ -4,7 +4,7 @@
 #include "kernels/kernel.h"
 
 tg_status tg_instruction_set(const char **out_name) {
-    if (!out_name) return tg_fail(TG_INVALID, "tg_instruction_set: out_name is NULL");
+    TG_REQUIRE(out_name);
     tg_isa isa = TG_ISA_PLAIN;
     TG_TRY(tg_isa_choose(&isa));
     *out_name = tg_isa_name(isa);

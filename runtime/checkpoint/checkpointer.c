@@ -60,7 +60,7 @@ static tg_status take_lock(tg_checkpointer *self, const char *path) {
 }
 
 tg_status tg_checkpointer_create(const char *path, tg_checkpointer **out_checkpointer) {
-    if (!out_checkpointer) return tg_fail(TG_INVALID, "%s has nowhere to put the checkpointer", __func__);
+    TG_REQUIRE(out_checkpointer);
     *out_checkpointer = NULL;
     TG_TRY(tg_checkpoint_check_path(path));
     tg_checkpointer *self = TG_NEW(tg_checkpointer, 1);
@@ -99,7 +99,7 @@ static tg_status outcome(const tg_checkpointer *self) {
 }
 
 tg_status tg_checkpointer_wait(tg_checkpointer *checkpointer) {
-    if (!checkpointer) return tg_fail(TG_INVALID, "%s was given no checkpointer", __func__);
+    TG_REQUIRE(checkpointer);
     if (!checkpointer->is_writing) return TG_OK;
     pthread_join(checkpointer->thread, NULL);
     checkpointer->is_writing = false;

@@ -75,8 +75,8 @@ static tg_status read_file(tg_checkpoint *checkpoint, const char *path) {
 }
 
 tg_status tg_checkpoint_open(const char *path, tg_checkpoint **out_checkpoint) {
-    if (!path || !out_checkpoint)
-        return tg_fail(TG_INVALID, "%s: the path or out_checkpoint is NULL", __func__);
+    TG_REQUIRE(path);
+    TG_REQUIRE(out_checkpoint);
     *out_checkpoint = NULL;
     tg_checkpoint *checkpoint = TG_NEW(tg_checkpoint, 1);
     tg_status status = checkpoint ? read_file(checkpoint, path) : TG_NO_MEMORY;

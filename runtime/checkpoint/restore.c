@@ -135,7 +135,7 @@ static tg_status restore(const tg_checkpoint *checkpoint, tg_executor *executor)
 
 tg_status tg_checkpoint_restore(const tg_checkpoint *checkpoint, tg_executor *executor) {
     TG_TRY(tg_executor_check(executor, TG_ANY_MODE, __func__));
-    if (!checkpoint) return tg_fail(TG_INVALID, "%s was given no checkpoint", __func__);
+    TG_REQUIRE(checkpoint);
     return tg_explain(restore(checkpoint, executor), "checkpoint %s", checkpoint->path);
 }
 
@@ -172,7 +172,7 @@ static tg_status compare(json_t *before, json_t *now) {
 
 tg_status tg_checkpoint_compare(const tg_checkpoint *checkpoint, tg_executor *executor) {
     TG_TRY(tg_executor_check(executor, TG_ANY_MODE, __func__));
-    if (!checkpoint) return tg_fail(TG_INVALID, "%s was given no checkpoint", __func__);
+    TG_REQUIRE(checkpoint);
     TG_TRY(tg_executor_identify(executor));
     json_t *now = tg_record_write(executor);
     if (!now) return tg_fail_no_memory();

@@ -80,8 +80,8 @@ static tg_status load(const tg_checkpoint *checkpoint, const tg_machine_options 
 
 tg_status tg_executor_load(const char *path, const tg_machine_options *machine, tg_model **out_model,
                            tg_executor **out_executor) {
-    if (!out_model || !out_executor)
-        return tg_fail(TG_INVALID, "%s has nowhere to put the model or the executor", __func__);
+    TG_REQUIRE(out_model);
+    TG_REQUIRE(out_executor);
     *out_model = NULL;
     *out_executor = NULL;
     tg_checkpoint *checkpoint = NULL;

@@ -117,7 +117,7 @@ tg_status tg_executor_call(tg_executor *executor, const tg_array *inputs, int32_
                            const tg_call_options *options, const tg_array **out_outputs,
                            int32_t *out_output_count) {
     TG_TRY(tg_executor_check(executor, TG_ANY_MODE, __func__));
-    if (!inputs && input_count > 0) return tg_fail(TG_INVALID, "%s was given no inputs", __func__);
+    if (input_count > 0) TG_REQUIRE(inputs);
     tg_call_options resolved;
     TG_TRY(resolve_options(executor, options, &resolved));
     if (!executor->call)

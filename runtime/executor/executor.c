@@ -8,7 +8,7 @@
 
 tg_status tg_executor_check(const tg_executor *executor, unsigned modes, const char *call) {
     static const char *const names[] = {"training", "evaluation", "inference"};
-    if (!executor) return tg_fail(TG_INVALID, "%s was given no executor", call);
+    if (!executor) return tg_fail(TG_INVALID, "%s: executor is NULL", call);
     if (executor->run)
         return tg_fail(TG_INVALID, "%s was called from inside a run of the same executor", call);
     if (modes & TG_MODE_BIT(executor->compiled->mode)) return TG_OK;
@@ -94,7 +94,7 @@ tg_status tg_executor_from_request(tg_model *model, tg_request *request, tg_exec
 
 tg_status tg_executor_create(tg_model *model, const tg_options *options, const tg_dataset *sample,
                              tg_executor **out_executor) {
-    if (!out_executor) return tg_fail(TG_INVALID, "tg_executor_create has nowhere to put the executor");
+    TG_REQUIRE(out_executor);
     tg_request request;
     TG_TRY(tg_request_for_model(model, options, sample, &request));
     return tg_executor_from_request(model, &request, out_executor);
@@ -130,7 +130,7 @@ bool tg_executor_cancel_stop(tg_executor *executor) {
 }
 
 tg_status tg_executor_get_progress(const tg_executor *executor, tg_progress *out_progress) {
-    if (!executor) return tg_fail(TG_INVALID, "%s was given no executor", __func__);
+    TG_REQUIRE(executor);
     TG_TRY(tg_sized_check(out_progress, sizeof *out_progress, "TG_PROGRESS_INIT"));
     tg_sized_write(&executor->progress, out_progress, out_progress->size);
     return TG_OK;

@@ -75,7 +75,7 @@ static tg_status infer(tg_executor *executor, inference *sweep, tg_dataset *outp
 
 tg_status tg_executor_infer(tg_executor *executor, const tg_dataset *data, tg_dataset **out_outputs) {
     TG_TRY(tg_executor_check(executor, TG_MODE_BIT(TG_MODE_INFERENCE), __func__));
-    if (!out_outputs) return tg_fail(TG_INVALID, "%s has nowhere to put the outputs", __func__);
+    TG_REQUIRE(out_outputs);
     inference sweep = {{.collect = collect_outputs}, TG_NEW(destination, executor->compiled->ports.count)};
     tg_dataset *outputs = NULL;
     tg_status status =

@@ -16,7 +16,7 @@ tg_feeder_options tg_executor_feeder_options(const tg_executor *executor) {
 
 tg_status tg_executor_synthetic_data(const tg_executor *executor, tg_dataset **out_data) {
     TG_TRY(tg_executor_check(executor, TG_ANY_MODE, __func__));
-    if (!out_data) return tg_fail(TG_INVALID, "%s has nowhere to put the data", __func__);
+    TG_REQUIRE(out_data);
     tg_feeder_options options = tg_executor_feeder_options(executor);
     return tg_dataset_synthetic(executor->feeds, executor->feed_count, &options, out_data);
 }
@@ -47,7 +47,7 @@ static tg_status start_feeder(tg_executor *executor, const tg_dataset *data) {
 
 tg_status tg_executor_set_data(tg_executor *executor, const tg_dataset *data, int64_t *out_steps_per_epoch) {
     TG_TRY(tg_executor_check(executor, TG_MODE_BIT(TG_MODE_TRAINING), __func__));
-    if (!data) return tg_fail(TG_INVALID, "%s was given no data", __func__);
+    TG_REQUIRE(data);
     TG_TRY(start_feeder(executor, data));
     tg_free(executor->data_identity);
     executor->data_identity = NULL;

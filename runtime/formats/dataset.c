@@ -27,7 +27,7 @@ static size_t bucket_of(const char *name) {
 }
 
 tg_status tg_dataset_create(tg_dataset **out_dataset) {
-    if (!out_dataset) return tg_fail(TG_INVALID, "tg_dataset_create: out_dataset is NULL");
+    TG_REQUIRE(out_dataset);
     *out_dataset = TG_NEW(tg_dataset, 1);
     return *out_dataset ? TG_OK : TG_NO_MEMORY;
 }
@@ -150,7 +150,8 @@ static tg_status read_named(const char *path, const char *name, const tg_table_o
 }
 
 tg_status tg_dataset_add_file(tg_dataset *dataset, const char *name, const char *path) {
-    if (!dataset || !path) return tg_fail(TG_INVALID, "tg_dataset_add_file: the dataset or the path is NULL");
+    TG_REQUIRE(dataset);
+    TG_REQUIRE(path);
     tg_contents contents;
     return adopt(dataset, &contents, read_named(path, name && name[0] ? name : NULL, NULL, &contents));
 }
@@ -162,7 +163,8 @@ void tg_table_options_init_sized(tg_table_options *options, size_t size) {
 
 tg_status tg_dataset_add_file_or_table(tg_dataset *dataset, const char *name, const char *path,
                                        const tg_table_options *options) {
-    if (!dataset || !path) return tg_fail(TG_INVALID, "%s: the dataset or the path is NULL", __func__);
+    TG_REQUIRE(dataset);
+    TG_REQUIRE(path);
     tg_table_options own;
     tg_table_options_init(&own);
     TG_TRY(tg_sized_read(options, &own, "tg_table_options_init"));
@@ -180,8 +182,8 @@ tg_status tg_dataset_open(const char *path, tg_dataset **out_dataset) {
 }
 
 tg_status tg_dataset_add_folder(tg_dataset *dataset, const char *path, tg_folder_half half) {
-    if (!dataset || !path)
-        return tg_fail(TG_INVALID, "tg_dataset_add_folder: the dataset or the path is NULL");
+    TG_REQUIRE(dataset);
+    TG_REQUIRE(path);
     tg_folder_files files;
     TG_TRY(tg_folder_find(path, half, &files));
     int32_t part_count = dataset->parts.count;
@@ -195,7 +197,7 @@ tg_status tg_dataset_add_folder(tg_dataset *dataset, const char *path, tg_folder
 }
 
 tg_status tg_dataset_add_array(tg_dataset *dataset, const tg_array *array) {
-    if (!dataset) return tg_fail(TG_INVALID, "tg_dataset_add_array: the dataset is NULL");
+    TG_REQUIRE(dataset);
     TG_TRY(tg_array_check(array));
     tg_contents contents = {.origin = "the caller's data"};
     return adopt(dataset, &contents, tg_contents_add(&contents, array));

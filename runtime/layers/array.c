@@ -38,7 +38,7 @@ tg_status tg_array_create_as(const tg_array *source, tg_dtype type, tg_array *ou
 
 tg_status tg_array_create(const tg_array *source, tg_array *out_array) {
     TG_TRY(tg_array_check_given(source, false));
-    if (!out_array) return tg_fail(TG_INVALID, "out_array is NULL");
+    TG_REQUIRE(out_array);
     return tg_array_create_as(source, source->type, out_array);
 }
 

@@ -161,7 +161,8 @@ tg_status tg_emit_model(tg_emitter *emitter, tg_layer *root, const tg_array *inp
 
 tg_status tg_layer_make_model(tg_layer *root, const tg_array *input, const tg_model_options *options,
                               tg_model **out_model) {
-    if (!input || !out_model) return tg_fail(TG_INVALID, "the input or out_model is NULL");
+    TG_REQUIRE(input);
+    TG_REQUIRE(out_model);
     *out_model = NULL;
     tg_emitter emitter = {.purpose = TG_EMIT_MODEL};
     tg_status status = tg_emit_model(&emitter, root, input, options, out_model);

@@ -232,7 +232,7 @@ tg_status tg_layer_check_bytes(tg_layer *root, const void *bytes, size_t size) {
 
 tg_status tg_layer_load(tg_layer *root, const char *path) {
     TG_TRY(tg_layer_status(root));
-    if (!path) return tg_fail(TG_INVALID, "the path is NULL");
+    TG_REQUIRE(path);
     loading job = {0};
     tg_status status = tg_arrays_read(path, NULL, &job.contents);
     if (status == TG_OK) status = tg_explain(read_tree(&job, root, false), "%s", path);

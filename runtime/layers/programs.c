@@ -37,7 +37,7 @@ static tg_array input_for(const tg_array *x) {
 
 tg_status tg_layer_output_shape(tg_layer *root, const tg_array *x, tg_array *out_y) {
     TG_TRY(tg_array_check_given(x, false));
-    if (!out_y) return tg_fail(TG_INVALID, "out_y is NULL");
+    TG_REQUIRE(out_y);
     tg_array input = input_for(x);
     tg_emitter emitter = {.purpose = TG_EMIT_SAMPLE};
     tg_model *model = NULL;

@@ -137,7 +137,7 @@ static void release_update(void *context) {
 tg_status tg_layer_begin_update(tg_layer *root, const tg_array *x, tg_array *out_y,
                                 tg_backprop *out_backprop) {
     TG_TRY(check_arguments(root, x, out_y));
-    if (!out_backprop) return tg_fail(TG_INVALID, "out_backprop is NULL");
+    TG_REQUIRE(out_backprop);
     update *pass = TG_NEW(update, 1);
     if (!pass) return TG_NO_MEMORY;
     pass->root = tg_layer_retain(root);

@@ -113,7 +113,7 @@ static tg_status put_in_order(const tg_tree *tree, tg_walk_order order, tg_layer
 }
 
 tg_status tg_layer_walk(tg_layer *root, tg_walk_order order, tg_layer_visitor visit, void *context) {
-    if (!visit) return tg_fail(TG_INVALID, "the visitor is NULL");
+    TG_REQUIRE(visit);
     tg_tree tree;
     TG_TRY(tg_tree_list(root, TG_FOLLOW_CHILDREN, &tree));
     int32_t count = tree.nodes.count;

@@ -28,7 +28,7 @@ typedef struct param_update {
 } param_update;
 
 tg_status tg_updater_set_optimizer(tg_updater *updater, const tg_optimizer *optimizer) {
-    if (!updater) return tg_fail(TG_INVALID, "the updater is NULL");
+    TG_REQUIRE(updater);
     tg_optimizer own;
     TG_TRY(tg_optimizer_read(optimizer, &own));
     if (own.kind != updater->optimizer.kind)
@@ -48,7 +48,7 @@ tg_status tg_updater_set_optimizer(tg_updater *updater, const tg_optimizer *opti
 tg_status tg_updater_create(const tg_optimizer *optimizer, tg_updater **out_updater) {
     tg_optimizer own;
     TG_TRY(tg_optimizer_read(optimizer, &own));
-    if (!out_updater) return tg_fail(TG_INVALID, "out_updater is NULL");
+    TG_REQUIRE(out_updater);
     tg_updater *updater = TG_NEW(tg_updater, 1);
     if (!updater) return TG_NO_MEMORY;
     updater->optimizer.kind = own.kind;
@@ -166,7 +166,7 @@ static tg_status update_weights(tg_updater *updater, tg_tree_weights *weights) {
 }
 
 tg_status tg_layer_finish_update(tg_layer *root, tg_updater *updater) {
-    if (!updater) return tg_fail(TG_INVALID, "the updater is NULL");
+    TG_REQUIRE(updater);
     tg_tree_weights weights;
     tg_status status = tg_tree_weights_list(root, &weights);
     if (status == TG_OK) status = update_weights(updater, &weights);

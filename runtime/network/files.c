@@ -8,7 +8,8 @@
 #include "runtime/network/model.h"
 
 tg_status tg_model_open(const char *name, uint64_t seed, tg_model **out_model) {
-    if (!name || !out_model) return tg_fail(TG_INVALID, "tg_model_open: the name or out_model is NULL");
+    TG_REQUIRE(name);
+    TG_REQUIRE(out_model);
     *out_model = NULL;
     struct stat about;
     bool exists = stat(name, &about) == 0;
@@ -31,7 +32,7 @@ tg_status tg_model_open(const char *name, uint64_t seed, tg_model **out_model) {
 }
 
 tg_status tg_model_check_path(const char *path) {
-    if (!path) return tg_fail(TG_INVALID, "the path to write to is NULL");
+    TG_REQUIRE(path);
     if (tg_path_has_extension(path, ".safetensors") || tg_path_has_extension(path, ".npz") ||
         tg_path_has_extension(path, ".onnx"))
         return tg_file_check_replaceable(path);
@@ -40,7 +41,7 @@ tg_status tg_model_check_path(const char *path) {
 }
 
 tg_status tg_model_save(tg_model *model, const char *path) {
-    if (!model) return tg_fail(TG_INVALID, "tg_model_save: the model is NULL");
+    TG_REQUIRE(model);
     TG_TRY(tg_model_check_path(path));
     return tg_path_has_extension(path, ".onnx") ? tg_onnx_write(model, path)
                                                 : tg_model_save_weights(model, path);

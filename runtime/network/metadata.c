@@ -15,7 +15,9 @@ const char *tg_model_metadata(const tg_model *model, const char *key) {
 }
 
 tg_status tg_model_set_metadata(tg_model *model, const char *key, const char *value) {
-    if (!model || !key || !value) return tg_fail(TG_INVALID, "tg_model_set_metadata: an argument is NULL");
+    TG_REQUIRE(model);
+    TG_REQUIRE(key);
+    TG_REQUIRE(value);
     for (int i = 0; i < TG_COUNT_OF(keys); i++)
         if (strcmp(keys[i], key) == 0) return tg_contents_add_metadata(&model->network->memory, key, value);
     return tg_fail(TG_INVALID,

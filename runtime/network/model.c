@@ -42,7 +42,7 @@ tg_status tg_model_create(tg_network *network, const tg_model_options *options, 
     tg_model_options_init(&own);
     if (out_model) *out_model = NULL;
     tg_status status = options ? tg_sized_read(options, &own, "tg_model_options_init") : TG_OK;
-    if (!out_model) status = tg_fail(TG_INVALID, "tg_model_create needs out_model");
+    if (!out_model) status = tg_fail(TG_INVALID, "%s: out_model is NULL", __func__);
     tg_model *model = status == TG_OK ? TG_NEW(tg_model, 1) : NULL;
     if (!model) {
         tg_network_destroy(network);
@@ -147,8 +147,8 @@ static bool matches(const char *pattern, const char *name) {
 }
 
 tg_status tg_model_set_trained(tg_model *model, const char *pattern, bool trained) {
-    if (!model || !pattern)
-        return tg_fail(TG_INVALID, "tg_model_set_trained: the model or the pattern is NULL");
+    TG_REQUIRE(model);
+    TG_REQUIRE(pattern);
     bool found = false;
     for (int32_t i = 0; i < model->weights.count; i++) {
         if (!matches(pattern, model->weights.items[i]->name)) continue;

@@ -22,7 +22,7 @@ tg_status tg_network_set_opset(tg_network *network, int64_t opset) {
 }
 
 tg_status tg_network_create(int32_t opset, tg_network **out_network) {
-    if (!out_network) return tg_fail(TG_INVALID, "tg_network_create: out_network is NULL");
+    TG_REQUIRE(out_network);
     tg_network empty = {0};
     *out_network = NULL;
     TG_TRY(tg_network_set_opset(&empty, opset));

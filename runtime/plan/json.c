@@ -164,7 +164,8 @@ static tg_status fail_to_describe(void) {
 }
 
 tg_status tg_plan_to_json(const tg_plan *plan, bool with_memory, char **out_text) {
-    if (!plan || !out_text) return tg_fail(TG_INVALID, "%s was given NULL", __func__);
+    TG_REQUIRE(plan);
+    TG_REQUIRE(out_text);
     json_t *object = describe_plan(plan, with_memory);
     *out_text = json_dumps(object, JSON_REAL_PRECISION(DIGITS));
     json_decref(object);
@@ -178,7 +179,8 @@ static tg_status write_json(FILE *file, void *object) {
 }
 
 tg_status tg_plan_write_costs(const tg_plan *plan, bool per_layer, const char *path) {
-    if (!plan || !path) return tg_fail(TG_INVALID, "%s was given NULL", __func__);
+    TG_REQUIRE(plan);
+    TG_REQUIRE(path);
     json_t *object = json_pack("{s:i, s:o}", "version", COSTS_VERSION, per_layer ? "layers" : "stages",
                                per_layer ? list_of(plan, layer_cost, 0, plan->summary.layer_count)
                                          : list_of(plan, stage_cost, 0, plan->summary.stage_count));

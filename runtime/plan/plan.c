@@ -79,7 +79,7 @@ tg_status tg_plan_from_compilation(const tg_request *request, const tg_compilati
 
 tg_status tg_plan_create(tg_model *model, const tg_options *options, const tg_dataset *sample,
                          const tg_plan_options *plan_options, tg_plan **out_plan) {
-    if (!out_plan) return tg_fail(TG_INVALID, "%s has nowhere to put the plan", __func__);
+    TG_REQUIRE(out_plan);
     *out_plan = NULL;
     tg_request request;
     tg_compilation *compiled = NULL;

@@ -62,6 +62,6 @@ tg_status tg_profile_prepare_folder(const char *folder) {
 }
 
 tg_status tg_profile_write(const tg_profile *profile, const char *folder) {
-    if (!profile) return tg_fail(TG_INVALID, "%s was given no profile", __func__);
+    TG_REQUIRE(profile);
     return write_files(profile, folder);
 }

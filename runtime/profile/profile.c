@@ -75,7 +75,7 @@ static tg_status fill_from_plan(tg_profile *profile, const tg_model *model, cons
 
 tg_status tg_profile_from_model(tg_model *model, const tg_options *options, const tg_dataset *sample,
                                 const tg_plan_options *plan_options, tg_profile **out_profile) {
-    if (!out_profile) return tg_fail(TG_INVALID, "%s has nowhere to put the profile", __func__);
+    TG_REQUIRE(out_profile);
     *out_profile = NULL;
     tg_request request;
     tg_plan *plan = NULL;
@@ -121,7 +121,7 @@ static tg_status fill_from_executor(tg_profile *profile, const tg_executor *exec
 
 tg_status tg_executor_finish_profile(tg_executor *executor, tg_profile **out_profile) {
     TG_TRY(tg_executor_check(executor, TG_ANY_MODE, __func__));
-    if (!out_profile) return tg_fail(TG_INVALID, "%s has nowhere to put the profile", __func__);
+    TG_REQUIRE(out_profile);
     *out_profile = NULL;
     if (!executor->recorder)
         return tg_fail(TG_INVALID, "nothing is being recorded; call tg_executor_start_profile first");
@@ -209,7 +209,9 @@ static tg_status fill_from_schedule(tg_profile *profile, const char *name, const
 tg_status tg_profile_from_schedule(const char *name, const tg_schedule *schedule,
                                    const tg_schedule_options *options, const tg_costs *layers,
                                    tg_profile **out_profile) {
-    if (!name || !schedule || !out_profile) return tg_fail(TG_INVALID, "%s was given NULL", __func__);
+    TG_REQUIRE(name);
+    TG_REQUIRE(schedule);
+    TG_REQUIRE(out_profile);
     *out_profile = NULL;
     tg_profile *profile = TG_NEW(tg_profile, 1);
     return hand_over(profile ? fill_from_schedule(profile, name, schedule, options, layers) : TG_NO_MEMORY,

@@ -31,7 +31,7 @@ static tg_status join(const int *communicator, int32_t task_count, tg_ranks **ou
 }
 
 tg_status tg_ranks_from_launcher(tg_ranks **out_ranks) {
-    if (!out_ranks) return tg_fail(TG_INVALID, "%s has nowhere to put the ranks", __func__);
+    TG_REQUIRE(out_ranks);
     *out_ranks = NULL;
     tg_launcher launcher = tg_launcher_detect();
     if (!launcher.is_present) return TG_OK;
@@ -42,7 +42,7 @@ tg_status tg_ranks_from_launcher(tg_ranks **out_ranks) {
 }
 
 tg_status tg_ranks_from_communicator(int communicator, tg_ranks **out_ranks) {
-    if (!out_ranks) return tg_fail(TG_INVALID, "%s has nowhere to put the ranks", __func__);
+    TG_REQUIRE(out_ranks);
     *out_ranks = NULL;
     return join(&communicator, 0, out_ranks);
 }

@@ -54,7 +54,7 @@ tg_status tg_draft_check_region(const tg_tile_program *program, const tg_region 
 }
 
 tg_status tg_tile_program_create(const tg_machine_options *machine, tg_tile_program **out_program) {
-    if (!out_program) return tg_fail(TG_INVALID, "%s has nowhere to put the program", __func__);
+    TG_REQUIRE(out_program);
     *out_program = NULL;
     tg_tile_program draft = {0};
     tg_machine_options_init(&draft.machine);
@@ -110,7 +110,7 @@ static tg_status add_tensor(tg_tile_program *program, const char *name, tg_dtype
 
 tg_status tg_tile_tensor_create(tg_tile_program *program, const char *name, tg_dtype type, tg_shape shape,
                                 tg_tile_tensor **out_tensor) {
-    if (!out_tensor) return tg_fail(TG_INVALID, "%s has nowhere to put the tensor", __func__);
+    TG_REQUIRE(out_tensor);
     *out_tensor = program ? &program->failed_tensor : NULL;
     TG_TRY(tg_draft_enter(program));
     return tg_draft_leave(program, add_tensor(program, name, type, &shape, out_tensor));
@@ -190,7 +190,7 @@ void tg_vertex_options_init_sized(tg_vertex_options *options, size_t size) {
 }
 
 tg_status tg_tile_set_create(tg_tile_program *program, const char *name, tg_tile_set **out_set) {
-    if (!out_set) return tg_fail(TG_INVALID, "%s has nowhere to put the set", __func__);
+    TG_REQUIRE(out_set);
     *out_set = program ? &program->failed_set : NULL;
     TG_TRY(tg_draft_enter(program));
     tg_tile_set *set = tg_draft_new_handle(program, sizeof *set, name, program->sets.count);

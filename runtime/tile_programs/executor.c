@@ -67,7 +67,7 @@ static tg_status set_up(tg_tile_executor *executor, const tg_routine *entry) {
 }
 
 tg_status tg_tile_executor_create(tg_routine *entry, tg_tile_executor **out_executor) {
-    if (!out_executor) return tg_fail(TG_INVALID, "%s has nowhere to put the executor", __func__);
+    TG_REQUIRE(out_executor);
     *out_executor = NULL;
     tg_tile_executor *executor = TG_NEW(tg_tile_executor, 1);
     if (!executor) return TG_NO_MEMORY;

@@ -6,7 +6,7 @@
 #include "runtime/tile_programs/draft.h"
 
 tg_status tg_routine_create(tg_tile_program *program, const char *name, tg_routine **out_routine) {
-    if (!out_routine) return tg_fail(TG_INVALID, "%s has nowhere to put the routine", __func__);
+    TG_REQUIRE(out_routine);
     *out_routine = program ? &program->failed_routine : NULL;
     TG_TRY(tg_draft_enter(program));
     tg_routine *routine = tg_draft_new_handle(program, sizeof *routine, name, program->routines.count);

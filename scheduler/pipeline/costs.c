@@ -80,7 +80,8 @@ static tg_status read_document(tg_costs *costs, const char *path, const json_t *
 
 tg_status tg_costs_read(const char *path, double default_kept, tg_costs **out_costs) {
     if (out_costs) *out_costs = NULL;
-    if (!path || !out_costs) return tg_fail(TG_INVALID, "tg_costs_read was given NULL");
+    TG_REQUIRE(path);
+    TG_REQUIRE(out_costs);
     json_t *root = NULL;
     TG_TRY(tg_explain(tg_json_read(path, COSTS_VERSION, &root), "%s", path));
     tg_costs *costs = TG_NEW(tg_costs, 1);
@@ -105,8 +106,10 @@ static tg_status copy_layers(tg_costs *costs, const char *const *names, const tg
 tg_status tg_costs_from_layers(const char *const *names, const tg_stage_cost *entries, int32_t count,
                                tg_costs **out_costs) {
     if (out_costs) *out_costs = NULL;
-    if (!names || !entries || !out_costs || count < 1)
-        return tg_fail(TG_INVALID, "tg_costs_from_layers was given NULL, or no layers");
+    TG_REQUIRE(names);
+    TG_REQUIRE(entries);
+    TG_REQUIRE(out_costs);
+    if (count < 1) return tg_fail(TG_INVALID, "%s was given no layers", __func__);
     tg_costs *costs = TG_NEW(tg_costs, 1);
     return hand_over(costs ? copy_layers(costs, names, entries, count) : TG_NO_MEMORY, costs, out_costs);
 }
@@ -185,7 +188,8 @@ static tg_status cut(const tg_costs *costs, int32_t stage_count, tg_heap *heap, 
 
 tg_status tg_costs_cut(const tg_costs *costs, int32_t stage_count, tg_costs **out_stages) {
     if (out_stages) *out_stages = NULL;
-    if (!costs || !out_stages) return tg_fail(TG_INVALID, "tg_costs_cut was given NULL");
+    TG_REQUIRE(costs);
+    TG_REQUIRE(out_stages);
     tg_costs *stages = TG_NEW(tg_costs, 1);
     tg_heap heap = {0};
     tg_status status = stages ? cut(costs, stage_count, &heap, stages) : TG_NO_MEMORY;

@@ -210,6 +210,7 @@ static tg_status write_rows(FILE *file, void *context) {
 }
 
 tg_status tg_schedule_write_csv(const tg_schedule *schedule, const char *path) {
-    if (!schedule || !path) return tg_fail(TG_INVALID, "tg_schedule_write_csv was given NULL");
+    TG_REQUIRE(schedule);
+    TG_REQUIRE(path);
     return tg_file_replace(path, write_rows, (void *)schedule);
 }

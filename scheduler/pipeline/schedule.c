@@ -94,7 +94,8 @@ static tg_status open_file(const char *path, const tg_schedule_options *options,
 
 tg_status tg_schedule_resolve(const char *name_or_csv_path, const tg_schedule_options *options,
                               tg_schedule_shape *out_shape) {
-    if (!name_or_csv_path || !out_shape) return tg_fail(TG_INVALID, "tg_schedule_resolve was given NULL");
+    TG_REQUIRE(name_or_csv_path);
+    TG_REQUIRE(out_shape);
     tg_schedule_options own;
     TG_TRY(tg_schedule_options_read(options, &own));
     const tg_generator *builtin = find_builtin(name_or_csv_path);
@@ -105,7 +106,8 @@ tg_status tg_schedule_resolve(const char *name_or_csv_path, const tg_schedule_op
 tg_status tg_schedule_create(const char *name_or_csv_path, const tg_schedule_options *options,
                              tg_schedule **out_schedule) {
     if (out_schedule) *out_schedule = NULL;
-    if (!name_or_csv_path || !out_schedule) return tg_fail(TG_INVALID, "tg_schedule_create was given NULL");
+    TG_REQUIRE(name_or_csv_path);
+    TG_REQUIRE(out_schedule);
     tg_schedule_options own;
     TG_TRY(tg_schedule_options_read(options, &own));
     tg_schedule_shape shape;

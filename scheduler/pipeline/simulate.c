@@ -134,7 +134,8 @@ static tg_status simulate(const tg_schedule *schedule, const tg_schedule_options
 tg_status tg_schedule_simulate(const tg_schedule *schedule, const tg_schedule_options *options,
                                tg_timeline **out_timeline) {
     if (out_timeline) *out_timeline = NULL;
-    if (!schedule || !out_timeline) return tg_fail(TG_INVALID, "tg_schedule_simulate was given NULL");
+    TG_REQUIRE(schedule);
+    TG_REQUIRE(out_timeline);
     tg_schedule_options own;
     TG_TRY(tg_schedule_options_read(options, &own));
     owned_timeline *owned = TG_NEW(owned_timeline, 1);

@@ -113,7 +113,7 @@ TEST(misuse_is_refused) {
     tg_profile_options_init(&options);
     options.steps = 0;
     assert_fails(tg_executor_start_profile(run.executor, &options), TG_INVALID, "cannot profile 0 steps");
-    assert_fails(tg_profile_write(NULL, "folder"), TG_INVALID, "no profile");
+    assert_fails(tg_profile_write(NULL, "folder"), TG_INVALID, "profile is NULL");
     assert_fails(tg_profile_prepare_folder(""), TG_INVALID, "name of a folder");
     training_finish(&run);
 }

@@ -145,11 +145,13 @@ TEST(routines_may_not_recur_or_multiply_without_end) {
 
 TEST(a_result_needs_a_place) {
     restart();
-    assert_fails(tg_tile_program_create(NULL, NULL), TG_INVALID, "nowhere to put the program");
-    assert_fails(tg_tile_tensor_create(program, "t", TG_F32, TG_SHAPE(1), NULL), TG_INVALID, "the tensor");
-    assert_fails(tg_tile_set_create(program, "s", NULL), TG_INVALID, "the set");
-    assert_fails(tg_routine_create(program, "r", NULL), TG_INVALID, "the routine");
-    assert_fails(tg_tile_executor_create(entry, NULL), TG_INVALID, "the executor");
+    assert_fails(tg_tile_program_create(NULL, NULL), TG_INVALID,
+                 "tg_tile_program_create: out_program is NULL");
+    assert_fails(tg_tile_tensor_create(program, "t", TG_F32, TG_SHAPE(1), NULL), TG_INVALID,
+                 "out_tensor is NULL");
+    assert_fails(tg_tile_set_create(program, "s", NULL), TG_INVALID, "out_set is NULL");
+    assert_fails(tg_routine_create(program, "r", NULL), TG_INVALID, "out_routine is NULL");
+    assert_fails(tg_tile_executor_create(entry, NULL), TG_INVALID, "out_executor is NULL");
 }
 
 static tg_status refuse_stream(void *reason, const tg_array *array) {
