@@ -119,7 +119,6 @@ static inline bool tg_optimizers_share_state(tg_optimizer_kind a, tg_optimizer_k
 tg_status tg_executor_open_sweep(const tg_executor *executor, const tg_dataset *data, tg_feeder **out_feeder);
 tg_status tg_executor_sweep(tg_executor *executor, tg_run *run);
 
-tg_feeder_options tg_executor_feeder_options(const tg_executor *executor);
 tg_status tg_executor_open_feeder(const tg_executor *executor, const tg_dataset *data,
                                   tg_feeder **out_feeder);
 void tg_call_state_destroy(tg_call_state *call);

@@ -3,7 +3,7 @@
 
 #include "runtime/executor/spread.h"
 
-tg_feeder_options tg_executor_feeder_options(const tg_executor *executor) {
+static tg_feeder_options feeder_options(const tg_executor *executor) {
     bool trains = executor->compiled->mode == TG_MODE_TRAINING;
     return (tg_feeder_options){.micro_batches = executor->copies,
                                .seed = executor->progress.seed,
@@ -17,13 +17,13 @@ tg_feeder_options tg_executor_feeder_options(const tg_executor *executor) {
 tg_status tg_executor_synthetic_data(const tg_executor *executor, tg_dataset **out_data) {
     TG_TRY(tg_executor_check(executor, TG_ANY_MODE, __func__));
     TG_REQUIRE(out_data);
-    tg_feeder_options options = tg_executor_feeder_options(executor);
+    tg_feeder_options options = feeder_options(executor);
     return tg_dataset_synthetic(executor->feeds, executor->feed_count, &options, out_data);
 }
 
 tg_status tg_executor_open_feeder(const tg_executor *executor, const tg_dataset *data,
                                   tg_feeder **out_feeder) {
-    tg_feeder_options options = tg_executor_feeder_options(executor);
+    tg_feeder_options options = feeder_options(executor);
     tg_feeder *feeder = NULL;
     tg_status status = tg_feeder_create(data, executor->feeds, executor->feed_count, &options, &feeder);
     status = tg_spread_compare_data(executor, status, feeder);

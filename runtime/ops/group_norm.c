@@ -37,9 +37,3 @@ tg_value tg_group_norm(tg_graph *graph, tg_value x, tg_value weight, tg_value bi
     tg_group_norm_attributes attributes = {epsilon, groups};
     return TG_APPLY(graph, &tg_op_group_norm, &attributes, x, weight, bias);
 }
-
-tg_value tg_instance_norm(tg_graph *graph, tg_value x, tg_value weight, tg_value bias, float epsilon) {
-    const tg_shape *shape = tg_graph_shape(graph, x);
-    return tg_group_norm(graph, x, weight, bias, shape->rank ? tg_max(shape->size[shape->rank - 1], 1) : 1,
-                         epsilon);
-}

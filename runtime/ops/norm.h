@@ -36,7 +36,6 @@ extern const tg_op tg_op_group_norm;
 /* x is [N, ..., C], and the weight and bias are [C]. Instance norm is group norm with C groups. */
 tg_value tg_group_norm(tg_graph *graph, tg_value x, tg_value weight, tg_value bias, int64_t groups,
                        float epsilon);
-tg_value tg_instance_norm(tg_graph *graph, tg_value x, tg_value weight, tg_value bias, float epsilon);
 
 typedef struct tg_layer_norm_attributes {
     float epsilon;

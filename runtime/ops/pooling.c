@@ -7,7 +7,6 @@
 #include "runtime/ops/arithmetic.h"
 #include "runtime/ops/movement.h"
 #include "runtime/ops/pointwise.h"
-#include "runtime/ops/reduce.h"
 
 /* Kernels see [batch, depth, height, width, channels], and each of these is an axis of the tiling. */
 enum { CHANNELS = TG_POOL_AXES + 1, KERNEL_RANK = TG_POOL_AXES + 2 };
@@ -316,13 +315,4 @@ tg_value tg_max_pool_with_indices(tg_graph *graph, tg_value x, const tg_pooling 
 tg_value tg_average_pool(tg_graph *graph, tg_value x, const tg_pooling *pooling) {
     const tg_pooling attributes = with_defaults(pooling);
     return TG_APPLY(graph, &tg_op_average_pool, &attributes, x);
-}
-
-tg_value tg_global_average_pool(tg_graph *graph, tg_value x) {
-    const tg_shape *shape = tg_graph_shape(graph, x);
-    if (shape->rank < 2)
-        return tg_graph_fail(graph, TG_INVALID, "global average pooling needs a batch and channels, not %s",
-                             tg_shape_text(shape).text);
-    const uint32_t before_channels = (1U << (shape->rank - 1)) - 1;
-    return tg_reduce_mean(graph, x, before_channels & ~1U, true);
 }

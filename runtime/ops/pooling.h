@@ -39,7 +39,5 @@ tg_value tg_max_pool(tg_graph *graph, tg_value x, const tg_pooling *pooling);
 tg_value tg_max_pool_with_indices(tg_graph *graph, tg_value x, const tg_pooling *pooling,
                                   tg_pooling_indexing indexing, tg_value *out_indices);
 tg_value tg_average_pool(tg_graph *graph, tg_value x, const tg_pooling *pooling);
-/* [batch, 1..., channels], for any number of spatial dimensions. It is a mean over them. */
-tg_value tg_global_average_pool(tg_graph *graph, tg_value x);
 
 #endif

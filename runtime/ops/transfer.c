@@ -46,13 +46,14 @@ void tg_bring_into(tg_graph *graph, tg_value x, tg_value destination) {
     TG_ADD(graph, &overwrite_op, &attributes, x, destination);
 }
 
-int64_t tg_shard_size(int64_t count, int32_t replica_count) {
+/* The elements in each replica's flat piece of a tensor. */
+static int64_t shard_size(int64_t count, int32_t replica_count) {
     return tg_round_up(tg_ceil_div(count, replica_count), SHARD_GRANULE);
 }
 
 tg_value tg_scatter_shards(tg_graph *graph, tg_value x) {
     tg_transfer_attributes attributes = whole(graph, TG_ROUTE_SCATTER, x);
-    attributes.piece = tg_shard_size(attributes.piece, graph->replica_count);
+    attributes.piece = shard_size(attributes.piece, graph->replica_count);
     return TG_APPLY(graph, &receive_op, &attributes, x);
 }
 

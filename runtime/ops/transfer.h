@@ -16,8 +16,6 @@ tg_value tg_bring(tg_graph *graph, tg_value x);
 /* Overwrites `destination` with x. */
 void tg_bring_into(tg_graph *graph, tg_value x, tg_value destination);
 
-/* The elements in each replica's flat piece of a tensor. */
-int64_t tg_shard_size(int64_t count, int32_t replica_count);
 /* [replicas, shard size]: this replica's piece of each replica's x. */
 tg_value tg_scatter_shards(tg_graph *graph, tg_value x);
 /* Overwrites `destination` with the replicas' pieces of it. */

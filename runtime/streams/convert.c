@@ -34,7 +34,7 @@ void tg_widen_reals(double *restrict into, const void *restrict from, tg_dtype t
     }
 }
 
-void tg_widen_integers(int64_t *restrict into, const void *restrict from, tg_dtype type, int64_t count) {
+static void widen_integers(int64_t *restrict into, const void *restrict from, tg_dtype type, int64_t count) {
     switch (type) {
         INTEGER_CASES(int64_t);
     default:
@@ -75,7 +75,7 @@ static void convert_run(void *into, tg_dtype into_type, const void *from, tg_dty
         store_reals(into, into_type, reals, count);
     } else {
         int64_t integers[TG_CONVERT_RUN];
-        tg_widen_integers(integers, from, from_type, count);
+        widen_integers(integers, from, from_type, count);
         store_integers(into, into_type, integers, count);
     }
 }
@@ -87,7 +87,7 @@ void tg_convert_elements(void *into, tg_dtype into_type, const void *from, tg_dt
     } else if (into_type == TG_F32) {
         convert_to_f32(into, from, from_type, count);
     } else if (into_type == TG_I64) {
-        tg_widen_integers(into, from, from_type, count);
+        widen_integers(into, from, from_type, count);
     } else {
         for (int64_t done = 0; done < count; done += TG_CONVERT_RUN)
             convert_run((char *)into + done * (int64_t)tg_dtype_bytes(into_type), into_type,

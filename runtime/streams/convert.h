@@ -9,7 +9,6 @@
 enum { TG_CONVERT_RUN = 256 };
 
 void tg_widen_reals(double *into, const void *from, tg_dtype type, int64_t count);
-void tg_widen_integers(int64_t *into, const void *from, tg_dtype type, int64_t count);
 
 void tg_convert_elements(void *into, tg_dtype into_type, const void *from, tg_dtype from_type, int64_t count);
 

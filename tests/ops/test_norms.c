@@ -93,7 +93,7 @@ static tg_value build_norm(tg_graph *graph, const tg_value *inputs, const void *
     else if (test->kind == GROUP)
         y = tg_group_norm(graph, x, weight, bias, test->groups, epsilon);
     else if (test->kind == INSTANCE)
-        y = tg_instance_norm(graph, x, weight, bias, epsilon);
+        y = tg_group_norm(graph, x, weight, bias, test->shape.size[test->shape.rank - 1], epsilon);
     else
         y = (test->kind == RMS ? tg_rms_norm : tg_layer_norm)(graph, x, weight, bias, test->axis, epsilon)
                 .at[0];

@@ -183,22 +183,6 @@ TEST(averages_count_what_they_are_told_to) {
     run_trials(5, 500, check_average_pool);
 }
 
-static void check_global_average(trial *t) {
-    const tg_value x = trial_input(t, TG_F32, TG_SHAPE(2, 3, 4, 5), -9, 9);
-    const tg_value result = tg_global_average_pool(&t->graph, x);
-    assert_string_equal(tg_shape_text(tg_graph_shape(&t->graph, result)).text, "[2, 1, 1, 5]");
-    assert_null(trial_run(t));
-    for (int i = 0; i < 10; i++) {
-        double mean = 0;
-        for (int p = 0; p < 12; p++) mean += view_get(trial_view(t, x), (i / 5 * 12 + p) * 5 + i % 5) / 12;
-        assert_near("mean", view_get(trial_view(t, result), i), mean, 1e-5);
-    }
-}
-
-TEST(a_global_average_keeps_batch_and_channels) {
-    run_trials(6, 10, check_global_average);
-}
-
 TEST(bad_windows_are_explained) {
     const tg_pooling two = {.kernel = {2, 2}};
     assert_refused("1 to 3 spatial", tg_max_pool(graph, INPUT(TG_F32, 4, 4), &two));
@@ -210,7 +194,6 @@ TEST(bad_windows_are_explained) {
                                              &(tg_pooling){.kernel = {3}, .dilation = {INT64_MAX}}));
     assert_refused("not negative",
                    tg_max_pool(graph, INPUT(TG_F32, 1, 4, 3), &(tg_pooling){.kernel = {3}, .pad_end = {-1}}));
-    assert_refused("a batch and channels", tg_global_average_pool(graph, INPUT(TG_F32, 4)));
 }
 
 int main(void) {
@@ -218,7 +201,6 @@ int main(void) {
         cmocka_unit_test(the_first_maximum_wins_and_nan_propagates),
         cmocka_unit_test(larger_images_and_windows_pool),
         cmocka_unit_test(averages_count_what_they_are_told_to),
-        cmocka_unit_test(a_global_average_keeps_batch_and_channels),
         cmocka_unit_test(bad_windows_are_explained),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
