@@ -1,9 +1,11 @@
 /* tegula compare: what changed between two profiles. */
+#include <errno.h>
 #include <limits.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "cli/flags.h"
 
@@ -43,6 +45,9 @@ static tg_status read_profile(const char *given, json_t **out_profile) {
     struct stat about;
     snprintf(path, sizeof path, "%s%s", given,
              stat(given, &about) == 0 && S_ISDIR(about.st_mode) ? "/profile.json" : "");
+    if (access(path, R_OK) != 0)
+        return cli_fail(TG_INVALID, "%s: cannot open it: %s; give a folder that --profile wrote", path,
+                        strerror(errno));
     json_error_t error;
     if (!(*out_profile = json_load_file(path, 0, &error)))
         return cli_fail(TG_INVALID, "%s: %s; give a folder that --profile wrote", path, error.text);

@@ -9,6 +9,7 @@ good=(--data x=x --data y=y)
 refuses 'absent.npz: cannot open it: No such file' train tiny --data absent.npz
 refuses 'absent: cannot open it' train tiny "${good[@]}" --eval x=absent
 refuses 'absent.safetensors' train tiny "${good[@]}" --load absent.safetensors
+refuses 'absent: cannot open it: No such file' compare absent absent
 mkdir empty
 refuses 'no train-images-idx3-ubyte' train tiny --data empty
 refuses 'give it one, as in x=x' train tiny --data x
