@@ -4,6 +4,7 @@
 #define TG_TESTS_KERNELS_CROSS_CMOCKA_H
 
 #include <math.h>
+#include <setjmp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,11 +29,16 @@ struct CMUnitTest {
 #define assert_memory_equal(a, b, bytes) assert_true(memcmp(a, b, bytes) == 0)
 #define assert_string_equal(a, b) assert_true(strcmp(a, b) == 0)
 
+static jmp_buf end_of_test;
+#define skip() (print_error("skipped\n"), longjmp(end_of_test, 1))
+
+static inline void run_test(const struct CMUnitTest *test) {
+    print_error("%s\n", test->name);
+    if (setjmp(end_of_test) == 0) test->run(&(void *){NULL});
+}
+
 static inline int run_tests(const struct CMUnitTest *tests, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        print_error("%s\n", tests[i].name);
-        tests[i].run(&(void *){NULL});
-    }
+    for (size_t i = 0; i < count; i++) run_test(&tests[i]);
     return 0;
 }
 
