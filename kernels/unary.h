@@ -7,12 +7,13 @@
 
 #include "kernels/pointwise.h"
 
+/* No operator has these alone. They expose parts of ELU and the logistic losses to the accuracy tests. */
+extern const tg_kernel tg_kernel_expm1, tg_kernel_log1p;
+
 /* The saved value is x. */
 extern const tg_kernel tg_kernel_abs, tg_kernel_abs_gradient;
 extern const tg_kernel tg_kernel_square, tg_kernel_square_gradient;
 extern const tg_kernel tg_kernel_cube, tg_kernel_cube_gradient;
-extern const tg_kernel tg_kernel_log1p, tg_kernel_log1p_gradient;
-extern const tg_kernel tg_kernel_expm1, tg_kernel_expm1_gradient;
 extern const tg_kernel tg_kernel_sin, tg_kernel_sin_gradient;
 extern const tg_kernel tg_kernel_cos, tg_kernel_cos_gradient;
 extern const tg_kernel tg_kernel_erf, tg_kernel_erf_gradient;

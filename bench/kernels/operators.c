@@ -41,9 +41,9 @@ static tg_value input(tg_graph *graph, int64_t rows, int64_t columns) {
 
 static void add_pointwise_nodes(tg_graph *graph) {
     static tg_value (*const unary[])(tg_graph *, tg_value) = {
-        tg_relu,      tg_abs,   tg_reciprocal, tg_square,   tg_cube,       tg_sqrt, tg_exp,     tg_expm1,
-        tg_logarithm, tg_log1p, tg_sin,        tg_cos,      tg_erf,        tg_tanh, tg_sigmoid, tg_gelu,
-        tg_gelu_tanh, tg_silu,  tg_mish,       tg_softplus, tg_hard_swish, tg_ceil, tg_sign};
+        tg_relu,      tg_abs,  tg_reciprocal, tg_square,   tg_cube,       tg_sqrt,    tg_exp,
+        tg_logarithm, tg_sin,  tg_cos,        tg_erf,      tg_tanh,       tg_sigmoid, tg_gelu,
+        tg_gelu_tanh, tg_silu, tg_mish,       tg_softplus, tg_hard_swish, tg_ceil,    tg_sign};
     static tg_value (*const binary[])(tg_graph *, tg_value, tg_value) = {
         tg_add, tg_divide, tg_modulo, tg_fmod, tg_power, tg_maximum, tg_prelu, tg_less};
     const tg_value x = input(graph, 16, 256), y = input(graph, 16, 256);

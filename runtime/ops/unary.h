@@ -14,9 +14,7 @@ tg_value tg_square(tg_graph *graph, tg_value x);
 tg_value tg_cube(tg_graph *graph, tg_value x);
 tg_value tg_sqrt(tg_graph *graph, tg_value x);
 tg_value tg_exp(tg_graph *graph, tg_value x);
-tg_value tg_expm1(tg_graph *graph, tg_value x);
 tg_value tg_logarithm(tg_graph *graph, tg_value x);
-tg_value tg_log1p(tg_graph *graph, tg_value x);
 tg_value tg_sin(tg_graph *graph, tg_value x);
 tg_value tg_cos(tg_graph *graph, tg_value x);
 tg_value tg_erf(tg_graph *graph, tg_value x);
@@ -45,7 +43,7 @@ tg_value tg_selu(tg_graph *graph, tg_value x, float alpha, float gamma);
 
 extern const tg_op tg_op_floor, tg_op_ceil, tg_op_round, tg_op_sign;
 extern const tg_op tg_op_abs, tg_op_negate, tg_op_reciprocal, tg_op_square, tg_op_cube, tg_op_sqrt, tg_op_exp,
-    tg_op_expm1, tg_op_logarithm, tg_op_log1p, tg_op_sin, tg_op_cos, tg_op_erf;
+    tg_op_logarithm, tg_op_sin, tg_op_cos, tg_op_erf;
 extern const tg_op tg_op_tanh, tg_op_sigmoid, tg_op_gelu, tg_op_gelu_tanh, tg_op_silu, tg_op_mish,
     tg_op_softplus, tg_op_hard_swish, tg_op_hard_sigmoid, tg_op_leaky_relu, tg_op_elu;
 

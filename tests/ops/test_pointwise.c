@@ -45,11 +45,9 @@ static tg_value raised(tg_graph *graph, tg_value x, double exponent) {
     X(reciprocal, 1, tg_reciprocal(g, positive(g, x)), 1 / (x * x + 0.5))                                    \
     X(sqrt, 1, tg_sqrt(g, positive(g, x)), sqrt(x * x + 0.5))                                                \
     X(logarithm, 1, tg_logarithm(g, positive(g, x)), log(x * x + 0.5))                                       \
-    X(log1p, 1, tg_log1p(g, positive(g, x)), log(x * x + 1.5))                                               \
     X(inverse_root, 1, raised(g, x, -0.5), pow(x * x + 0.5, -0.5))                                           \
     X(odd_power, 1, raised(g, x, 1.25), pow(x * x + 0.5, 1.25))                                              \
     X(exp, 1, tg_exp(g, x), exp(x))                                                                          \
-    X(expm1, 1, tg_expm1(g, x), expm1(x))                                                                    \
     X(sin, 1, tg_sin(g, x), sin(x))                                                                          \
     X(cos, 1, tg_cos(g, x), cos(x))                                                                          \
     X(erf, 1, tg_erf(g, x), erf(x))                                                                          \
