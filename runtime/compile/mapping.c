@@ -158,7 +158,7 @@ static tg_status add_combines(mapper *self, const tg_cluster *cluster, const tg_
 static tg_status add_sets_with_partials(mapper *self, const tg_cluster *cluster, tg_placement *placement) {
     const tg_node *node = cluster->nodes[0];
     tg_tiling *anchor = &self->tilings[1];
-    tg_value partials[TG_MAX_TILED];
+    tg_value partials[TG_MAX_TILED] = {0};
     *anchor = self->tilings[0];
     for (int i = 0; i < anchor->operand_count; i++) {
         tg_tiled *operand = &anchor->operands[i];

@@ -50,7 +50,8 @@ def parameter_lines(name, function):
         where = place if "POSITIONAL" in parameter.kind.name else "keyword"
         is_plain = isinstance(parameter.default, bool | int | float | str | None)
         default = f" = {parameter.default!r}" if is_plain else ""
-        yield f"{name} {where}: {parameter.replace(annotation=parameter.empty, default=parameter.empty)}{default}"
+        bare = parameter.replace(annotation=parameter.empty, default=parameter.empty)
+        yield f"{name} {where}: {bare}{default}"
 
 
 def object_lines(name, value):
