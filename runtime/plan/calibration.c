@@ -249,6 +249,7 @@ static tg_status time_kinds(calibrator *self, double seconds) {
     qsort(self->kinds, (size_t)self->kind_count, sizeof *self->kinds, compare_weights);
     double drift = 0;
     TG_TRY(check_drift(self, &drift));
+    self->has_new_timings = drift > 0 && fabs(drift - 1) > TOLERATED_DRIFT;
     for (int32_t k = 0; k < self->kind_count; k++) TG_TRY(update_kind(self, &self->kinds[k], drift));
     qsort(self->kinds, (size_t)self->kind_count, sizeof *self->kinds, compare_keys);
     return TG_OK;
