@@ -9,9 +9,21 @@ one_hot_rows 20 200 fewer-images fewer-labels
 pair=("$tegula" train --replicas 2 --micro-batch 2 --steps 3)
 data=(--data x=images --data y=labels)
 
+# as_rank NUMBER COMMAND... sets what that rank of start_pair runs. mpirun's own colon crashes Open MPI 5.0.7.
+as_rank() {
+    echo "exec $(printf '%q ' "${@:2}")" >"rank.$1"
+}
+
+start_pair() {
+    # shellcheck disable=SC2016  # each rank expands it
+    start -n 2 bash -c 'source "./rank.$OMPI_COMM_WORLD_RANK"'
+}
+
 # differ CAUSE ARGUMENTS... gives rank 1 other arguments than rank 0.
 differ() {
-    start -n 1 "${pair[@]}" tiny "${data[@]}" : -n 1 "${pair[@]}" "${@:2}"
+    as_rank 0 "${pair[@]}" tiny "${data[@]}"
+    as_rank 1 "${pair[@]}" "${@:2}"
+    start_pair
     ends 2
     says_once "$1"
     [[ ! -s out ]] || fail "a refusal printed a result"
@@ -21,12 +33,16 @@ differ "rank 1: absent: cannot open it" tiny --data x=absent --data y=labels
 differ "disagree on --lr: rank 0 has no such flag, but rank 1 has 0.5" tiny "${data[@]}" --lr 0.5
 differ "rank 0 has 40 rows, but rank 1 has 20 rows" tiny --data x=fewer-images --data y=fewer-labels
 differ "rank 1: " tiny "${data[@]}" --no-such-flag
-start -n 1 "${pair[@]}" tiny --data synthetic : -n 1 "${pair[@]}" mlp --data synthetic
+as_rank 0 "${pair[@]}" tiny --data synthetic
+as_rank 1 "${pair[@]}" mlp --data synthetic
+start_pair
 ends 2
 says_once "disagree on the model"
 exits 0 topology
 if ! grep -qw plain out; then
-    start -n 1 "${pair[@]}" tiny "${data[@]}" : -n 1 env TEGULA_ISA=plain "${pair[@]}" tiny "${data[@]}"
+    as_rank 0 "${pair[@]}" tiny "${data[@]}"
+    as_rank 1 env TEGULA_ISA=plain "${pair[@]}" tiny "${data[@]}"
+    start_pair
     ends 2
     says_once "disagree on the instruction set"
 fi
