@@ -175,6 +175,17 @@ TG_INLINE void run_prefetch(const run_columns *columns, int view, int64_t row) {
         vec_prefetch_far(next + at);
 }
 
+/* A walk along rows is foreseen, but not from as far ahead as main memory needs. */
+TG_INLINE void run_prefetch_along(const run_columns *columns, int view, int64_t row) {
+    enum { DISTANCE = 2048 };
+    if (!columns->run.is_dense || columns->vectors == 1) return;
+    const char *ahead = run_row(columns, view, row) + DISTANCE;
+    TG_UNROLL
+    for (int64_t at = 0; at < real_bytes(run_type(columns, view)) * RUN_VECTORS * VEC_LANES;
+         at += TG_CACHE_LINE)
+        vec_prefetch(ahead + at);
+}
+
 TG_INLINE float *table_element(const run_columns *columns, int table, int v) {
     return columns->run.tables + table * columns->run.table_stride + columns->first + v * VEC_LANES;
 }

@@ -38,6 +38,8 @@ enum { FORWARD_X, FORWARD_Y, FORWARD_RESIDUAL, FORWARD_GATE };
 
 TG_INLINE void normalize_columns(const run_columns *columns, int64_t row, bool relu) {
     vec y[RUN_VECTORS];
+    run_prefetch_along(columns, FORWARD_X, row);
+    run_prefetch_along(columns, FORWARD_Y, row);
     run_load(columns, FORWARD_X, row, y);
     FOR_EACH_VECTOR(columns) {
         y[v] = vec_fma(y[v] - table_load(columns, MEAN, v), table_load(columns, SLOPE, v),
@@ -45,6 +47,7 @@ TG_INLINE void normalize_columns(const run_columns *columns, int64_t row, bool r
     }
     if (columns->run.data[FORWARD_RESIDUAL]) {
         vec residual[RUN_VECTORS];
+        run_prefetch_along(columns, FORWARD_RESIDUAL, row);
         run_load(columns, FORWARD_RESIDUAL, row, residual);
         FOR_EACH_VECTOR(columns) y[v] += residual[v];
     }
@@ -156,6 +159,9 @@ TG_KERNEL(normalize_sums) {
 TG_INLINE void gradient_columns(const run_columns *columns, int64_t row) {
     vec x[RUN_VECTORS];
     vec result[RUN_VECTORS];
+    run_prefetch_along(columns, BACKWARD_X, row);
+    run_prefetch_along(columns, BACKWARD_UPSTREAM, row);
+    run_prefetch_along(columns, BACKWARD_RESULT, row);
     run_load(columns, BACKWARD_X, row, x);
     run_load(columns, BACKWARD_UPSTREAM, row, result);
     FOR_EACH_VECTOR(columns) {
