@@ -95,7 +95,8 @@ def avx2(bench: Bench) -> None:
 
 def half(bench: Bench) -> None:
     """bf16 beside PyTorch's autocast, and both half precisions beside Tegula's own f32."""
-    pytorches = bench.pytorches()
+    # Without the instructions PyTorch emulates bf16, many times more slowly, and is no fair peer.
+    pytorches = bench.pytorches() if "bf16" in Path("/proc/cpuinfo").read_text() else []
     columns = ["bf16", "PyTorch's autocast", "ratio", "f32 over bf16", "f32 over f16"]
     print_heading("Training in half precision", "workload", *columns)
     for name in bench.chosen(WORKLOADS[1:]):
@@ -103,9 +104,11 @@ def half(bench: Bench) -> None:
             kind: trainer(bench.options.seconds, name, "--precision", kind) for kind in ("f32", "f16", "bf16")
         }
         times = take_turns(timers | bench.pytorch_timers(pytorches, name, True), bench.options.rounds)
-        best = times.fastest("pytorch")
-        ratios = [times.ratio(best, "bf16"), times.ratio("f32", "bf16"), times.ratio("f32", "f16")]
-        print_row(name, times.median("bf16"), times.median(best), *ratios)
+        peer: list[object] = ["not measured", ""]
+        if pytorches:
+            best = times.fastest("pytorch")
+            peer = [times.median(best), times.ratio(best, "bf16")]
+        print_row(name, times.median("bf16"), *peer, times.ratio("f32", "bf16"), times.ratio("f32", "f16"))
 
 
 def others(bench: Bench) -> None:
