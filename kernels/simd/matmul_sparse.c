@@ -268,8 +268,8 @@ static double relative_time(const product *p, bool is_turned) {
     return sparse / (m * k * vectors * dense_vector);
 }
 
-/* The sample is small, and cores differ. With AVX-512 the model has not been checked, and not every core
- * sustains two such loads a cycle, so it must predict much more. */
+/* The sample is small, and cores differ. Not every core sustains two AVX-512 loads a cycle: on Skylake,
+ * skipping starts to pay at about this prediction. */
 static const double CLEAR_GAIN = VEC_LANES > 8 ? 0.65 : 0.9;
 
 bool tg_multiply_sparse(const product *p) {
