@@ -5,6 +5,8 @@
 #include "runtime/profile/profile.h"
 
 enum { ROWS = 96, DEPTH = 128, TRIALS = 40, CALLS = 16 };
+/* Under an emulator or a sanitizer, all the trials would take seconds. */
+static const double MOST_SECONDS = 0.05;
 
 static tg_view matrix(float *data, int64_t rows, int64_t columns) {
     return (tg_view){data, TG_F32, 2, {rows, columns}, .stride = {columns, 1}};
@@ -16,6 +18,7 @@ tg_status tg_measure_peak_flops(tg_isa isa, double *out_flops) {
     float *elements = TG_NEW(float, ROWS *DEPTH + (DEPTH + ROWS) * width);
     void *scratch = tg_alloc((size_t)tg_matmul_scratch_bytes(&arguments, ROWS, width, DEPTH), 1);
     *out_flops = 0;
+    const double deadline = tg_clock_seconds() + MOST_SECONDS;
     for (int trial = 0; elements && scratch && trial < TRIALS; trial++) {
         tg_view a = matrix(elements, ROWS, DEPTH);
         tg_view b = {
@@ -27,6 +30,7 @@ tg_status tg_measure_peak_flops(tg_isa isa, double *out_flops) {
         for (int call = 0; call < CALLS; call++) tg_kernel_function(&tg_kernel_matmul, isa)(&vertex);
         *out_flops =
             fmax(*out_flops, 2.0 * ROWS * DEPTH * (double)width * CALLS / (tg_clock_seconds() - begin));
+        if (tg_clock_seconds() > deadline) break;
     }
     tg_status status = elements && scratch ? TG_OK : TG_NO_MEMORY;
     tg_free(elements);
