@@ -82,6 +82,41 @@ def test_an_array_that_became_a_weight_follows_the_training_if_it_is_kept(is_kep
     assert executor.transfers["downloads"] == 3 * is_kept
 
 
+def in_an_array(array):
+    holder = np.empty(1, object)
+    holder[0] = array
+    return holder
+
+
+class Table(np.ndarray):
+    pass
+
+
+HOLDERS = {
+    "a later row": (lambda array: array[-1], lambda held: held),
+    "nested": (lambda array: ({"a": ({"b": (array,)},)},), lambda held: held[0]["a"][0]["b"][0][-1]),
+    "a subclass": (lambda array: array.view(Table), lambda held: held[-1]),
+    "objects": (in_an_array, lambda held: held[0][-1]),
+    "a buffer": (lambda array: array.base, lambda held: np.frombuffer(held, np.float32)[-6:]),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_kept_array_is_found_whatever_holds_it(name):
+    model, (hold, last_row) = perceptron(), HOLDERS[name]
+    array = lent(model.body[0])
+    if name == "a buffer":
+        array = np.ndarray(array.shape, array.dtype, bytearray(array))
+    model.body[0].weight = nn.Parameter(torch.from_numpy(array[:]))
+    held = hold(array)
+    del array
+    for _ in range(4):  # each takes one more level off the collector's list
+        gc.collect(1)
+    twins = Twins(model, sgd)
+    twins.step(twins.executor(), *rows(8))
+    assert_close(torch.tensor(np.array(last_row(held))), twins.reference.body[0].weight[-1])
+
+
 @pytest.mark.parametrize("age", [None, 0, 2])
 def test_an_earlier_state_dict_or_view_follows_the_training(age):
     twins = Twins(perceptron(), sgd)
@@ -176,15 +211,15 @@ def test_a_state_that_was_loaded_is_not_trained_along():
 @pytest.mark.parametrize("width", [6, 3000])
 def test_an_edit_of_values_that_lack_training_is_not_lost(width):
     model, batch = WithLoss(nn.Linear(width, 6)), (torch.randn(8, width), torch.randint(6, (8,)))
-    hidden = np.empty(1, object)  # where the collector cannot see that the array is kept
-    hidden[0] = lent(model.body)
+    hidden = np.empty(1, [("array", object)])  # where no search finds it, as a C library might keep it
+    hidden["array"][0] = lent(model.body)
     twins = Twins(model, sgd)
     executor = twins.executor()
     twins.step(executor, *batch)
     executor.copyWeightsToHost()
-    hidden[0][0] = twins.reference.body.weight.data[0] = 0
+    hidden["array"][0][0] = twins.reference.body.weight.data[0] = 0
     twins.step(executor, *batch)
-    hidden[0][0] = 1
+    hidden["array"][0][0] = 1
     with pytest.raises(tegula.InvalidError, match=r"'body\.weight' was edited through"):
         executor(*batch) if width == 6 else model.state_dict()
     executor.copyWeightsToHost()

@@ -1,7 +1,12 @@
 """The environment, files, the clock and other threads: followed, or refused with the line."""
 
+import functools
 import os
+import random
+import secrets
 import time
+import timeit
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from time import perf_counter
@@ -49,25 +54,71 @@ def test_a_file_applies_from_the_next_call(read, tmp_path):
     assert captures(executor) == 2
 
 
+def importing_the_module(m, x):
+    import time as clock
+
+    return x * (clock.monotonic() // 3600)
+
+
+def importing_a_name(m, x):
+    from datetime import date
+
+    return x * date.today().year
+
+
+def closing_over(clock):
+    return lambda m, x: x * (clock() // 3600)
+
+
+class Holding:
+    inherited = time.time
+    wrapped = staticmethod(time.time_ns)
+
+    def __init__(self, read):
+        self.now, self.module, self.read = datetime.now, time, read
+        self.table = {"clocks": [(functools.partial(time.clock_gettime, time.CLOCK_REALTIME),)]}
+
+    def __call__(self, m, x):
+        return x * float(self.read(self) // 3600)
+
+
 @pytest.mark.parametrize(
     "function",
     [
         lambda m, x: x * 2 if time.time() > STARTED + 3600 else x,
         lambda m, x: x * (perf_counter() // 60),
         lambda m, x: x * datetime.now().hour,
+        lambda m, x: x * time.localtime().tm_year,
+        lambda m, x: x * int(time.strftime("%Y")),
+        lambda m, x: x * (timeit.default_timer() // 3600),
+        lambda m, x, clock=time.time: x * (clock() // 3600),
+        lambda m, x, *, clock=time.time: x * (clock() // 3600),
+        importing_the_module,
+        importing_a_name,
+        closing_over(time.time),
+        Holding(lambda held: held.now().timestamp()),
+        Holding(lambda held: held.module.time()),
+        Holding(lambda held: held.inherited()),
+        Holding(lambda held: held.wrapped() // 10**9),
+        Holding(lambda held: held.table["clocks"][0][0]()),
+        lambda m, x: x * int.from_bytes(os.urandom(6), "little"),
+        lambda m, x: x * (uuid.uuid4().int % 2**48),
+        lambda m, x: x * secrets.randbelow(2**48),
+        lambda m, x: x * random.SystemRandom().random(),
     ],
 )
 def test_computing_with_the_time_is_refused(function):
     with pytest.raises(UnsupportedError, match=r"the time.*test_torch_surroundings.py:\d+"):
         poptorch.inferenceModel(Model(function))(torch.ones(4, 3))
     assert abs(datetime.now().timestamp() - time.time()) < 60 and time.time() < STARTED + 86400
+    assert Holding.inherited is time.time
 
 
 def test_timing_a_layer_is_allowed():
     def timed(m, x):
         start = time.perf_counter()
         y = x.tanh()
-        m.seconds = time.perf_counter() - start
+        m.seconds, m.label = time.perf_counter() - start, f"{time.strftime('%H:%M')} {uuid.uuid4()}"
         return y
 
     follow(Model(timed), (torch.randn(4, 3),))

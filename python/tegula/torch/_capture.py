@@ -225,13 +225,13 @@ class Capture:
             again = functools.partial(forward, tracer)
             if drawn:
                 check_draws(model, arguments, tensors, again)
-            if changed or reads.iterators or reads.clocks:
+            if changed or reads.iterators or reads.clock_line:
                 check_repetition(model, arguments, tracer, tensors, reads, again, use.trained)
             return []
 
         self.sizes = [size for shape in shapes for size in shape]
         tracer = _trace(model, run, shapes, arguments.dtypes, symbolic, use.trains, reading)
-        if changed or drawn or reads.iterators or reads.clocks:
+        if changed or drawn or reads.iterators or reads.clock_line:
             _trace(model, repeat, shapes, arguments.dtypes, set(), reading=reading)
         self.decisions, self.fixes_all = tracer.decisions or None, reading.fixes_all
         if self.decisions:

@@ -1,5 +1,6 @@
 """Tensors that share their memory, which a variable of the library's cannot."""
 
+import array
 import collections
 import functools
 import gc
@@ -8,6 +9,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +24,8 @@ _LARGE = (
 )  # bytes, whose download at each step costs more than one search of the collector's objects
 _OLDEST = 2  # of the collector's generations
 _PLAIN = {id(Tensor), id(nn.Parameter)}
+_BUFFERS = bytearray, array.array
+_HOLDERS = np.ndarray, dict, tuple, *_BUFFERS
 
 
 def _bytes(marks: np.ndarray, tensor: Tensor, origin: int) -> np.ndarray:
@@ -72,13 +76,24 @@ def _is_own_array(x: object) -> bool:
     return not isinstance(x, Tensor)
 
 
-def _kept_arrays() -> list[range]:
-    """The memory of the script's arrays, other than tensors' own. The collector lists only their holders."""
+def _unlisted_parts(x: Any) -> list[Any]:
+    """The collector lists neither arrays nor the containers that hold nothing else."""
+    if issubclass(type(x), np.ndarray):
+        return [x.base, *(np.asarray(x).flat if x.dtype == object else ())]
+    return gc.get_referents(x) if type(x) in (dict, tuple) and not gc.is_tracked(x) else []
+
+
+def _kept_memory() -> list[range]:
+    """That of the script's arrays and buffers, other than tensors' own."""
     stacks = (traceback.walk_stack(top) for top in sys._current_frames().values())
     frames = (f for f, _line in itertools.chain(*stacks) if f.f_globals.get("__package__") != __package__)
     held = gc.get_referents(*gc.get_objects()) + [x for frame in frames for x in frame.f_locals.values()]
-    held += gc.get_referents(*(x for x in held if type(x) in (dict, tuple) and not gc.is_tracked(x)))
-    arrays = (x for x in held if type(x) is np.ndarray and _is_own_array(x))
+    found: dict[int, Any] = {}
+    while new := {id(x): x for x in held if issubclass(type(x), _HOLDERS) and id(x) not in found}:
+        found |= new
+        held = [part for x in new.values() for part in _unlisted_parts(x)]
+    arrays = [x for x in found.values() if issubclass(type(x), np.ndarray) and _is_own_array(x)]
+    arrays += [np.frombuffer(x, np.uint8) for x in found.values() if issubclass(type(x), _BUFFERS)]
     return [range(x.ctypes.data, x.ctypes.data + x.nbytes) for x in arrays]
 
 
@@ -150,11 +165,11 @@ class Aliases:
         ]
 
     def borrowed(self, tensors: Sequence[Tensor]) -> list[bool]:
-        """Whether each came from `from_numpy`, and the script has kept the array. That is sought once."""
+        """Whether each is on an array or a buffer that the script has kept. That is sought once."""
         with torch._C.DisableTorchFunction():
             storages = [x.untyped_storage() for x in tensors]
         if new := [s for s in storages if not s.resizable() and s not in self._borrowed]:
-            kept = _kept_arrays()
+            kept = _kept_memory()
             self._borrowed.update({s: any(s.data_ptr() in memory for memory in kept) for s in new})
         return [self._borrowed.get(storage, False) for storage in storages]
 

@@ -25,11 +25,11 @@ from torch.utils import _pytree as pytree
 
 from tegula.torch import _nests
 from tegula.torch._arguments import Call
+from tegula.torch._clocks import is_clock
 from tegula.torch._host import refresh
 from tegula.torch._lines import is_installed, is_machinery, is_users
 from tegula.torch._nests import ABSENT, fields_of, items_of, set_field, set_items, spelt
 from tegula.torch._structure import hooks_of
-from tegula.torch._surroundings import Entry, is_clock
 from tegula.torch._tensors import dense_parts, is_sparse, named_tensors
 from tegula.torch._watch import Shadow, Watch, is_same
 from tegula.torch.markers import is_capture_paused
@@ -118,12 +118,12 @@ def _tensor_check(tensor: Tensor) -> Callable[[], bool]:
 
 @functools.lru_cache(4096)
 def _names_in(code: types.CodeType) -> tuple[dict[tuple[str, str], int], frozenset[str]]:
-    """The first line of each of its instructions on a global or a closure's variable, and all its names."""
+    """The first line of each of its imports and uses of a global or a closure's variable, and its names."""
     uses: dict[tuple[str, str], int] = {}
     names, starts, line = set(code.co_names), dict(dis.findlinestarts(code)), code.co_firstlineno
     for instruction in dis.get_instructions(code):
         line = starts.get(instruction.offset) or line
-        if instruction.opname.endswith(("_GLOBAL", "_DEREF")):
+        if instruction.opname.endswith(("_GLOBAL", "_DEREF", "IMPORT_NAME")):
             uses.setdefault((instruction.opname, instruction.argval), line)
     for inner_uses, inner_names in map(_names_in, filter(inspect.iscode, code.co_consts)):
         uses, names = inner_uses | uses, names | inner_names
@@ -140,8 +140,7 @@ class Reads:
         self.names: set[tuple[type, str]] = set()  # the class and name of each attribute that was read
         self.aliased: set[str] = set()  # the model's tensors that something besides their modules holds
         self.iterators: list[str] = []  # which reading uses up, with their lines
-        self.clocks: list[Entry] = []  # the globals that hold one
-        self.clock_line = ""
+        self.clock_line = ""  # the first that names one
         self._objects: dict[int, tuple[Any, str, dict[str, Any]]] = {}  # with their names and first fields
         self._explored: dict[Any, Any] = {}  # keeps them alive, so that their ids stay theirs
         self._entries: list[tuple[dict[str, Any], str]] = []
@@ -282,12 +281,14 @@ class Reads:
             self._add(name, functools.partial(table.get, key, ABSENT), put, is_read=is_read)
             self._entries += [(table, key)] * is_read
 
-    def _explore(self, value: Any, name: str, names: Iterable[str] = ()) -> None:
+    def _explore(self, value: Any, name: str, names: Collection[str] = ()) -> None:
         """`names` are those that may be looked up in it, if it is a class or a Python module."""
         kind = type(value)
         if issubclass(kind, _nests.SIMPLE) or value is ABSENT:
             return
-        if issubclass(kind, type):
+        if is_clock(value, names or None):
+            self.clock_line = self.clock_line or self._line
+        elif issubclass(kind, type):
             self._explore_class(value, [*names, *_CALLED])
         elif issubclass(kind, types.ModuleType):
             if not is_installed(vars(value).get("__file__") or sys.prefix):
@@ -379,7 +380,7 @@ class Reads:
                 self._explore_class(kind, used if used & {"type", "__class__"} else ())
 
     def _explore_function(self, function: Any) -> None:
-        """Of a function in an installed package, only the plain values are followed."""
+        """Of a function in an installed package, only the plain values and the clocks are followed."""
         self._explore(vars(function).get("__wrapped__"), function.__name__)
         code, scope = function.__code__, function.__globals__
         if is_machinery(scope.get("__name__") or ""):
@@ -387,16 +388,17 @@ class Reads:
         (uses, names), is_own = _names_in(code), not is_installed(code.co_filename)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for (instruction, name), line in uses.items():
+            if instruction == "IMPORT_NAME":
+                self._line = f"{code.co_filename}:{line}"
+                self._explore(sys.modules.get(name, ABSENT), name, names)
+                continue
             is_read, is_global = instruction.startswith("LOAD"), instruction.endswith("GLOBAL")
             if (is_read and name not in scope) if is_global else name not in cells:
                 continue
             value = scope.get(name, ABSENT) if is_global else _cell_value(cells[name])
-            if not (is_own or type(value) in _nests.SIMPLE or type(value) is _CACHED):
+            if not (is_own or type(value) in (*_nests.SIMPLE, _CACHED) or is_clock(value, names)):
                 continue
             self._line = f"{code.co_filename}:{line}"
-            if is_global and is_clock(value) and self._is_new(scope, name):
-                self.clocks.append((scope, name))
-                self.clock_line = self.clock_line or self._line
             if is_global:
                 self._add_entry(scope, name, name, is_read=is_read)
             elif self._is_new(cell := cells[name], is_read):
@@ -404,9 +406,11 @@ class Reads:
                 self._checked += [self._add(name, get, put, is_read=is_read)] * is_read
             self._explore(value, name, names)
         if is_own:
-            self._explore(
-                (function.__defaults__, function.__kwdefaults__), f"a default of {function.__name__}"
-            )
+            self._line = f"{code.co_filename}:{code.co_firstlineno}"
+            name = f"a default of {function.__name__}"
+            put = functools.partial(setattr, function, "__defaults__")
+            self._add(name, lambda: function.__defaults__, put)
+            self._explore((function.__defaults__, function.__kwdefaults__), name)
 
 
 def _put_class_attribute(kind: type, name: str, value: Any) -> None:

@@ -24,10 +24,10 @@ from torch.utils import _pytree as pytree
 
 from tegula.errors import UnsupportedError
 from tegula.torch._arguments import Arguments, Call, Results
+from tegula.torch._clocks import much_later
 from tegula.torch._lines import is_users
 from tegula.torch._nests import Walk
 from tegula.torch._reads import Place, Reads
-from tegula.torch._surroundings import much_later
 from tegula.torch._symbols import SYMBOLIC
 from tegula.torch._tensors import named_tensors
 from tegula.torch._tracer import Tracer
@@ -250,7 +250,8 @@ def check_repetition(
             for name, x in state.items():  # the program follows the buffers that change
                 numbering.give(x, ("state", name), frozenset([number] if name in trained else []))
             call, reads = arguments.around(inputs), Reads(model)
-            undo.enter_context(much_later(first.clocks if number else ()))
+            if number and first.clock_line:
+                undo.enter_context(much_later((place.before, place.put) for place in first.places))
             undo.callback(reads.restore)
             with (
                 tracer.observed_by(numbering.note),
@@ -265,8 +266,8 @@ def check_repetition(
             raise _refusal(unsettled)
         if outcomes[0] != outcomes[1] and changed[0]:
             raise _refusal(changed[0])
-        if outcomes[0] != outcomes[1] and first.clocks:
+        if outcomes[0] != outcomes[1] and first.clock_line:
             raise UnsupportedError(
-                f"forward computes with the time, which it reads at {first.clock_line} and which would be "
-                "compiled in; read the clock outside forward, and pass a tensor"
+                f"forward computes with the time or the system's random bytes, from {first.clock_line}, "
+                "which would be compiled in; read them outside forward, and pass a tensor"
             )

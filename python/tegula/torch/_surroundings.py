@@ -1,34 +1,21 @@
-"""What `forward` takes from outside its own Python: the environment, files, other threads and the clock."""
+"""What `forward` takes from outside its own Python: the environment, files and other threads."""
 
 import builtins
 import concurrent.futures
 import contextlib
-import datetime
 import functools
 import io
 import os
 import queue
 import sys
 import threading
-import time
-import types
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 
 from tegula.torch._lines import is_users
-
-Entry = tuple[dict[str, Any], str]
-
-_CLOCKS = {  # with their ticks in a second
-    id(getattr(time, name + unit)): ticks
-    for name in ("time", "monotonic", "perf_counter", "process_time")
-    for unit, ticks in (("", 1), ("_ns", 10**9))
-}
-_HOLDS_CLOCKS = {id(time), id(datetime), id(datetime.datetime), id(datetime.date)}
-_LATER = datetime.timedelta(days=400, hours=7, minutes=11, seconds=13)  # so that every field differs
 
 
 def _asking_line() -> str | None:
@@ -96,31 +83,3 @@ class Surroundings:
             for owner, name, note in places:
                 patches.enter_context(patch.object(owner, name, noticed(getattr(owner, name), note)))
             yield
-
-
-def is_clock(value: Any) -> bool:
-    return id(value) in _CLOCKS or id(value) in _HOLDS_CLOCKS
-
-
-def _advanced(clock: Any, thread: int) -> Any:
-    def ahead(read: Callable[..., Any], by: Any) -> Callable[..., Any]:
-        return lambda *args, **kwargs: read(*args, **kwargs) + by * (threading.get_ident() == thread)
-
-    if isinstance(clock, types.ModuleType):
-        members = {name: _advanced(x, thread) if is_clock(x) else x for name, x in vars(clock).items()}
-        return types.SimpleNamespace(**members)
-    if isinstance(clock, type):
-        readers = (name for name in ("now", "utcnow", "today") if hasattr(clock, name))
-        members = {name: staticmethod(ahead(getattr(clock, name), _LATER)) for name in readers}
-        return type(clock.__name__, (clock,), members)
-    return ahead(clock, int(_LATER.total_seconds()) * _CLOCKS[id(clock)])
-
-
-@contextlib.contextmanager
-def much_later(clocks: Iterable[Entry]) -> Iterator[None]:
-    """For this thread, the clocks under these names are more than a year ahead."""
-    with contextlib.ExitStack() as undo:
-        for table, name in clocks:
-            undo.callback(table.__setitem__, name, table[name])
-            table[name] = _advanced(table[name], threading.get_ident())
-        yield
