@@ -24,10 +24,21 @@ static const char *encoding_of(const char *bytes, size_t count, bool is_valid_ut
     return is_valid_utf8 || (count >= 3 && memcmp(bytes, BYTE_ORDER_MARK, 3) == 0) ? NULL : WINDOWS_1252;
 }
 
+/* The ASCII at the start, in whole words. Most tables have nothing else, and u8_check goes byte by byte. */
+static size_t count_ascii(const char *bytes, size_t count) {
+    size_t ascii = 0;
+    for (uint64_t word; ascii + sizeof word <= count; ascii += sizeof word) {
+        memcpy(&word, bytes + ascii, sizeof word);
+        if (word & 0x8080808080808080U) break;
+    }
+    return ascii;
+}
+
 /* Converts to UTF-8 as much as is text and fits in `room`, which is at least `count`, and moves `*into` past
  * it. Gives 0 if that was all, or else the errno. */
 static int convert(const char *bytes, size_t count, char **into, size_t room) {
-    const char *malformed = (const char *)u8_check((const uint8_t *)bytes, count);
+    size_t ascii = count_ascii(bytes, count);
+    const char *malformed = (const char *)u8_check((const uint8_t *)bytes + ascii, count - ascii);
     const char *encoding = encoding_of(bytes, count, !malformed);
     if (!encoding) {
         *into = mempcpy(*into, bytes, malformed ? (size_t)(malformed - bytes) : count);

@@ -22,7 +22,7 @@ void tg_rows_close(tg_rows *rows) {
 }
 
 /* The bytes of the space at one end of a cell, or 0. */
-static size_t space_at_end(const char *cell, size_t length, bool at_front) {
+static inline size_t space_at_end(const char *cell, size_t length, bool at_front) {
     if (length == 0) return 0;
     char outer = cell[at_front ? 0 : length - 1];
     if (outer == ' ' || outer == '\t') return 1;
@@ -30,28 +30,50 @@ static size_t space_at_end(const char *cell, size_t length, bool at_front) {
     return memcmp(at_front ? cell : cell + length - 2, NO_BREAK_SPACE, 2) == 0 ? 2 : 0;
 }
 
-static tg_status keep_cell(tg_rows *rows, const char *cell, size_t length) {
+/* Appends to the row's bytes, with room for a NUL after them. NULL when memory runs out. */
+static char *keep_bytes(tg_rows *rows, const char *text, size_t length) {
+    int32_t *capacity = &rows->bytes.capacity;
+    while (rows->bytes.count + (int64_t)length >= *capacity)
+        if (!tg_list_reserve(&rows->bytes.items, *capacity, capacity, 1)) return NULL;
+    char *kept = rows->bytes.items + rows->bytes.count;
+    rows->bytes.count += (int32_t)length + 1;
+    return length ? memcpy(kept, text, length) : kept;
+}
+
+/* Trims and ends a cell that lies in the row's bytes. */
+static inline tg_status add_cell(tg_rows *rows, char *cell, size_t length) {
     for (size_t space; (space = space_at_end(cell, length, true)); length -= space) cell += space;
     for (size_t space; (space = space_at_end(cell, length, false));) length -= space;
     if (length == 0 && rows->skips_empty_cells) return TG_OK;
     if (rows->starts.count == TG_ROWS_MAX_COLUMNS)
         return tg_fail(TG_INVALID, "row %" PRId64 " is past the limit of %d columns", rows->number,
                        TG_ROWS_MAX_COLUMNS);
-    TG_TRY(TG_PUSH(rows->starts, rows->bytes.count));
+    int32_t *capacity = &rows->starts.capacity;
+    if (rows->starts.count == *capacity &&
+        !tg_list_reserve(&rows->starts.items, *capacity, capacity, sizeof(int32_t)))
+        return TG_NO_MEMORY;
+    rows->starts.items[rows->starts.count++] = (int32_t)(cell - rows->bytes.items);
     if (length) rows->width = rows->starts.count;
-    int32_t *capacity = &rows->bytes.capacity;
-    while (rows->bytes.count + (int64_t)length >= *capacity)
-        if (!tg_list_reserve(&rows->bytes.items, *capacity, capacity, 1)) return TG_NO_MEMORY;
-    char *kept = rows->bytes.items + rows->bytes.count;
-    if (length) memcpy(kept, cell, length);
-    kept[length] = '\0';
-    rows->bytes.count += (int32_t)length + 1;
+    cell[length] = '\0';
     return TG_OK;
+}
+
+/* Text with no quote or line end. */
+static tg_status split_plain(tg_rows *rows, const char *text, size_t length) {
+    char *cell = keep_bytes(rows, text, length);
+    if (!cell) return TG_NO_MEMORY;
+    const int separator = csv_get_delim(&rows->parser);
+    char *end = cell + length;
+    for (char *stop; (stop = memchr(cell, separator, (size_t)(end - cell))); cell = stop + 1)
+        TG_TRY(add_cell(rows, cell, (size_t)(stop - cell)));
+    return add_cell(rows, cell, (size_t)(end - cell));
 }
 
 static void on_cell(void *cell, size_t length, void *context) {
     tg_rows *rows = context;
-    if (rows->status == TG_OK) rows->status = keep_cell(rows, cell, length);
+    if (rows->status != TG_OK) return;
+    char *kept = keep_bytes(rows, cell, length);
+    rows->status = kept ? add_cell(rows, kept, length) : TG_NO_MEMORY;
 }
 
 static void on_row_end(int ending, void *context) {
@@ -59,23 +81,41 @@ static void on_row_end(int ending, void *context) {
     ((tg_rows *)context)->row_ended = true;
 }
 
+static tg_status check_length(const tg_rows *rows, int64_t bytes) {
+    if (bytes <= TG_ROWS_MAX_BYTES) return TG_OK;
+    return tg_fail(TG_INVALID, "row %" PRId64 " is past the limit of %d bytes; is a quote left open?",
+                   rows->number, TG_ROWS_MAX_BYTES);
+}
+
 /* The parser gets a line at a time, so that it stops where the row does. A quoted cell may hold several. */
-static tg_status read_row(tg_rows *rows) {
-    rows->number++;
-    rows->bytes.count = rows->starts.count = 0;
+static tg_status parse_quoted(tg_rows *rows, const char *row_start) {
     rows->row_ended = false;
-    for (const char *start = rows->rest; !rows->row_ended && *rows->rest && rows->status == TG_OK;) {
+    while (!rows->row_ended && *rows->rest && rows->status == TG_OK) {
         size_t length = strcspn(rows->rest, "\n");
         length += rows->rest[length] == '\n';
-        if (rows->rest + length - start > TG_ROWS_MAX_BYTES)
-            return tg_fail(TG_INVALID, "row %" PRId64 " is past the limit of %d bytes; is a quote left open?",
-                           rows->number, TG_ROWS_MAX_BYTES);
+        TG_TRY(check_length(rows, rows->rest + length - row_start));
         if (csv_parse(&rows->parser, rows->rest, length, on_cell, on_row_end, rows) != length)
             return tg_fail_no_memory();
         rows->rest += length;
     }
     if (!rows->row_ended) csv_fini(&rows->parser, on_cell, on_row_end, rows);
     return rows->status;
+}
+
+/* libcsv goes byte by byte, so it starts only at the row's first cell that has a quote. */
+static tg_status read_row(tg_rows *rows) {
+    rows->number++;
+    rows->bytes.count = rows->starts.count = 0;
+    const char *start = rows->rest;
+    const char *end = strchrnul(start, '\n');
+    TG_TRY(check_length(rows, end - start));
+    const char *quote = memchr(start, '"', (size_t)(end - start));
+    const char *stop = quote ? memrchr(start, csv_get_delim(&rows->parser), (size_t)(quote - start)) : end;
+    if (stop) {
+        TG_TRY(split_plain(rows, start, (size_t)(stop - start)));
+        rows->rest = *stop ? stop + 1 : stop;
+    }
+    return quote ? parse_quoted(rows, start) : TG_OK;
 }
 
 tg_status tg_rows_next(tg_rows *rows) {

@@ -1,4 +1,4 @@
-/* The rows of a CSV text, one at a time, split into cells by libcsv. */
+/* The rows of a CSV text, one at a time, split into cells. libcsv reads the quotes. */
 #ifndef TG_IO_DATASETS_ROWS_H
 #define TG_IO_DATASETS_ROWS_H
 

@@ -106,7 +106,7 @@ static tg_status read_number(table *t, int32_t column, float *out_value) {
     if (!number.mark) return TG_OK;
     cell_place *first = number.mark == ',' ? &t->first_comma : &t->first_point;
     if (!first->row) *first = (cell_place){t->rows.number, column};
-    if (!number.may_be_grouped) t->marks_are_decimal = true;
+    t->marks_are_decimal |= !number.may_be_grouped;
     return TG_OK;
 }
 

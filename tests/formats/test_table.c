@@ -5,6 +5,7 @@
 #include "base/random.h"
 #include "base/size.h"
 #include "io/datasets/decimal.h"
+#include "io/datasets/rows.h"
 #include "tegula/data.h"
 #include "tests/formats/samples.h"
 
@@ -345,6 +346,67 @@ TEST(numbers_round_as_the_c_library_rounds_them) {
     for (int i = 0; i < TG_COUNT_OF(others); i++) assert_false(tg_decimal_parse(others[i], &(tg_decimal){0}));
 }
 
+/* Rounding twice would go wrong for many of these. */
+TEST(numbers_near_halfway_between_two_doubles_round_once) {
+    tg_random random = {.key = 6};
+    for (int trial = 0; trial < 20000; trial++) {
+        double value = (double)(1 + tg_random_below(&random, INT32_MAX)) * pow(7, trial % 50 - 25);
+        char text[80];
+        snprintf(text, sizeof text, trial % 3 ? "%.*Le" : "%.*Lg", 17 + trial % 4,
+                 ((long double)value + nextafter(value, trial % 7 ? INFINITY : 0)) / 2);
+        tg_decimal number;
+        assert_true(tg_decimal_parse(text, &number));
+        assert_memory_equal(&number.value, &(double){strtod(text, NULL)}, sizeof(double));
+    }
+}
+
+typedef struct listing {
+    char text[200];
+    size_t length, row_start, kept; /* up to the row's last cell that is not empty */
+} listing;
+
+static void list_cell(void *bytes, size_t length, void *context) {
+    listing *list = context;
+    const char *cell = length ? bytes : "";
+    for (; length && strchr(" \t", *cell); length--) cell++;
+    while (length && strchr(" \t", cell[length - 1])) length--;
+    list->length += (size_t)sprintf(list->text + list->length, "%.*s|", (int)length, cell);
+    if (length) list->kept = list->length;
+}
+
+static void end_listed_row(int ending, void *context) {
+    (void)ending;
+    listing *list = context;
+    if (list->kept > list->row_start) list->text[list->kept++] = '/';
+    list->length = list->row_start = list->kept;
+    list->text[list->length] = '\0';
+}
+
+TEST(rows_split_as_libcsv_alone_splits_them) {
+    static const char letters[] = "ab1,,, \t\n\"";
+    tg_random random = {.key = 7};
+    for (int trial = 0; trial < 3000; trial++) {
+        char text[40] = "";
+        for (int i = 0; i < trial % 39; i++) text[i] = letters[tg_random_below(&random, sizeof letters - 1)];
+        const char separator = ",\t "[tg_random_below(&random, 3)];
+        listing expected = {0}, found = {0};
+        struct csv_parser parser;
+        csv_init(&parser, 0);
+        csv_set_delim(&parser, (unsigned char)separator);
+        csv_parse(&parser, text, strlen(text), list_cell, end_listed_row, &expected);
+        csv_fini(&parser, list_cell, end_listed_row, &expected);
+        csv_free(&parser);
+        tg_rows rows;
+        for (tg_rows_open(text, separator, &rows); tg_rows_next(&rows) == TG_OK && rows.width;) {
+            for (int32_t i = 0; i < rows.width; i++)
+                found.length += (size_t)sprintf(found.text + found.length, "%s|", tg_rows_cell(&rows, i));
+            found.text[found.length++] = '/';
+        }
+        tg_rows_close(&rows);
+        assert_string_equal(found.text, expected.text);
+    }
+}
+
 TEST(a_damaged_table_is_read_or_refused) {
     static const char letters[] = "01.,;\t\n\" e-a\xFF";
     tg_random random = {.key = 9};
@@ -386,6 +448,8 @@ int main(void) {
         cmocka_unit_test(a_label_file_may_have_a_header),
         cmocka_unit_test(columns_may_be_left_out),
         cmocka_unit_test(numbers_round_as_the_c_library_rounds_them),
+        cmocka_unit_test(numbers_near_halfway_between_two_doubles_round_once),
+        cmocka_unit_test(rows_split_as_libcsv_alone_splits_them),
         cmocka_unit_test(a_damaged_table_is_read_or_refused),
         cmocka_unit_test(every_failed_allocation_is_reported),
     };
