@@ -12,7 +12,7 @@
 #include "base/memory_budget.h"
 #include "base/size.h"
 
-enum { HUGE_PAGE = 2 << 20, SMALL_PAGE = 4096, HEAP_CHUNK = 32 << 10 };
+enum { HUGE_PAGE = 2 << 20, SMALL_PAGE = 4096, FIRST_HEAP_CHUNK = 2 << 10, HEAP_CHUNK = 32 << 10 };
 
 static _Atomic int64_t allocation_count;
 static _Atomic int64_t failing_allocation;
@@ -49,6 +49,12 @@ static bool may_allocate(size_t bytes) {
     return tg_memory_budget_check((double)bytes + UNCHECKED_BYTES) == TG_OK;
 }
 
+/* All of a block is touched, so they waste no memory, and each saves 511 faults. */
+static void ask_for_huge_pages(char *memory, size_t bytes) {
+    size_t head = -(uintptr_t)memory % HUGE_PAGE;
+    madvise(memory + head, (bytes - head) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+}
+
 void *tg_alloc(size_t count, size_t size) {
     size_t bytes = 0;
     void *memory = NULL;
@@ -56,6 +62,7 @@ void *tg_alloc(size_t count, size_t size) {
     if (!may_allocate(bytes)) return NULL;
     if (posix_memalign(&memory, TG_CACHE_LINE, bytes ? bytes : 1) != 0) return refuse((double)bytes);
     tg_memory_budget_take((int64_t)malloc_usable_size(memory));
+    if (bytes >= (size_t)2 * HUGE_PAGE) ask_for_huge_pages(memory, bytes);
     return memset(memory, 0, bytes);
 }
 
@@ -129,7 +136,8 @@ void *tg_heap_alloc(tg_heap *heap, size_t count, size_t size) {
     bytes = (size_t)tg_round_up((int64_t)bytes, alignof(max_align_t));
     struct tg_heap_chunk *chunk = heap->newest;
     if (!chunk || chunk->capacity - chunk->used < bytes) {
-        size_t capacity = bytes > HEAP_CHUNK ? bytes : HEAP_CHUNK;
+        /* Most heaps hold little, and there may be one for each of thousands of files or layers. */
+        size_t capacity = (size_t)tg_max((int64_t)bytes, chunk ? HEAP_CHUNK : FIRST_HEAP_CHUNK);
         chunk = tg_alloc(sizeof *chunk + capacity, 1);
         if (!chunk) return NULL;
         chunk->older = heap->newest;
