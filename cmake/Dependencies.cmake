@@ -3,10 +3,11 @@ find_package(Threads REQUIRED)
 find_package(ZLIB REQUIRED)
 pkg_check_modules(HWLOC REQUIRED IMPORTED_TARGET hwloc>=2.1)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+pkg_check_modules(LIBDEFLATE REQUIRED IMPORTED_TARGET libdeflate)
 pkg_check_modules(LIBZIP REQUIRED IMPORTED_TARGET libzip)
 pkg_check_modules(PROTOBUF_C REQUIRED IMPORTED_TARGET libprotobuf-c)
 set(tegula_libraries Threads::Threads ZLIB::ZLIB PkgConfig::HWLOC PkgConfig::JANSSON PkgConfig::LIBZIP
-  PkgConfig::PROTOBUF_C ${CMAKE_DL_LIBS} m)
+  PkgConfig::LIBDEFLATE PkgConfig::PROTOBUF_C ${CMAKE_DL_LIBS} m)
 
 # libcsv and libunistring are under the LGPL, so only their shared libraries will do.
 function(tegula_find_shared name library header)

@@ -11,8 +11,8 @@ pytorch_environments=${TEGULA_PYTORCH:-$HOME/.cache/tegula/pytorch}
 job_count=$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 
 build_packages=(build-essential cmake ninja-build pkg-config libhwloc-dev libcmocka-dev zlib1g-dev
-    libjansson-dev libzip-dev libcsv-dev libunistring-dev libfp16-dev libprotobuf-c-dev protobuf-c-compiler
-    libonnx-dev libopenmpi-dev openmpi-bin)
+    libjansson-dev libzip-dev libdeflate-dev libcsv-dev libunistring-dev libfp16-dev libprotobuf-c-dev
+    protobuf-c-compiler libonnx-dev libopenmpi-dev openmpi-bin)
 
 say() {
     printf '== %s\n' "$*" >&2

@@ -2,8 +2,8 @@
 #include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
-#include <zlib.h>
 
+#include "base/checksum.h"
 #include "base/file.h"
 #include "frontend/layers/stored.h"
 #include "io/tensors/arrays.h"
@@ -15,7 +15,7 @@ const char *const tg_stored_kinds[TG_ATTRIBUTE_POINTER] = {"integer",  "real",  
                                                            "integers", "reals", "array"};
 
 static void add_bytes(tg_stored_checksum *checksum, const void *bytes, size_t size) {
-    if (size > 0) checksum->value = crc32_z(checksum->value, bytes, size);
+    checksum->value = tg_crc32(checksum->value, bytes, (int64_t)size);
     for (int digit = 0; digit < 8; digit++)
         checksum->text[digit] = "0123456789abcdef"[checksum->value >> (28 - 4 * digit) & 15];
 }

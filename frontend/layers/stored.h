@@ -18,7 +18,7 @@ extern const char *const tg_stored_kinds[TG_ATTRIBUTE_POINTER];
 
 /* A CRC-32 runs over the description, and then over each array in turn. */
 typedef struct tg_stored_checksum {
-    unsigned long value;
+    uint32_t value;
     char text[16];
 } tg_stored_checksum;
 tg_stored_checksum tg_stored_checksum_begin(const char *description);

@@ -32,8 +32,15 @@ tg_status tg_safetensors_visit(const tg_array_list *list, tg_status (*visit)(voi
 
 bool tg_npy_matches(const tg_source *source);
 tg_status tg_npy_read(tg_source *source, tg_contents *contents);
-/* Also tells whether it failed only because the elements are not plain numbers. */
-tg_status tg_npy_read_member(tg_source *source, tg_contents *contents, bool *out_lacks_type);
+
+/* The same in two halves, the header and the elements. */
+typedef struct tg_npy_layout {
+    tg_array array;
+    bool big_endian, column_major;
+    bool lacks_type; /* reading failed only because the elements are not plain numbers */
+} tg_npy_layout;
+tg_status tg_npy_read_layout(tg_source *source, tg_npy_layout *out_layout);
+tg_status tg_npy_read_elements(tg_source *source, tg_npy_layout layout, tg_contents *contents);
 
 /* What comes before the elements in a .npy file. The type must not be bf16, which NumPy lacks. */
 typedef struct tg_npy_header {

@@ -114,21 +114,29 @@ bool tg_npy_matches(const tg_source *source) {
     return memcmp(source->head, MAGIC, MAGIC_BYTES) == 0;
 }
 
-tg_status tg_npy_read_member(tg_source *source, tg_contents *contents, bool *out_lacks_type) {
+tg_status tg_npy_read_layout(tg_source *source, tg_npy_layout *out_layout) {
     description found = {0};
     tg_status status = read_header(source, &found);
-    tg_array array = {.shape = found.shape};
-    *out_lacks_type = status == TG_OK || found.is_record;
+    *out_layout = (tg_npy_layout){.array.shape = found.shape,
+                                  .big_endian = found.type[0] == '>',
+                                  .column_major = found.column_major,
+                                  .lacks_type = status == TG_OK || found.is_record};
     TG_TRY(status);
-    TG_TRY(find_type(found.type, &array.type));
-    *out_lacks_type = false;
-    TG_TRY(tg_source_take_array(source, contents, found.type[0] == '>', found.column_major, &array));
+    TG_TRY(find_type(found.type, &out_layout->array.type));
+    out_layout->lacks_type = false;
+    return TG_OK;
+}
+
+tg_status tg_npy_read_elements(tg_source *source, tg_npy_layout layout, tg_contents *contents) {
+    TG_TRY(tg_source_take_array(source, contents, layout.big_endian, layout.column_major, &layout.array));
     TG_TRY(tg_source_expect_end(source));
-    return tg_contents_add(contents, &array);
+    return tg_contents_add(contents, &layout.array);
 }
 
 tg_status tg_npy_read(tg_source *source, tg_contents *contents) {
-    return tg_npy_read_member(source, contents, &(bool){0});
+    tg_npy_layout layout;
+    TG_TRY(tg_npy_read_layout(source, &layout));
+    return tg_npy_read_elements(source, layout, contents);
 }
 
 tg_npy_header tg_npy_make_header(const tg_array *array) {

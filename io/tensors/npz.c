@@ -8,8 +8,8 @@
 #include <sys/stat.h>
 #include <time.h>
 #include <zip.h>
-#include <zlib.h>
 
+#include "base/checksum.h"
 #include "base/file.h"
 #include "base/json.h"
 #include "base/number.h"
@@ -48,18 +48,51 @@ static tg_status pull_member(void *stream, void *into, int64_t bytes, int64_t *o
     return TG_OK;
 }
 
-/* libzip does not say where a member starts, but reading a stored member's head leaves the archive's position
- * just past it. Should a release read ahead, the bytes there will differ and the member stays a stream. */
-static tg_status map_if_stored(const archive *from, const zip_stat_t *about, bool checks, tg_source *member) {
-    int64_t start = zip_source_tell(from->bytes) - member->head_bytes;
-    if (about->comp_method != ZIP_CM_STORE || start < 0 || start > from->file->size ||
-        about->size > (uint64_t)(from->file->size - start) || about->size < (uint64_t)member->head_bytes)
-        return TG_OK;
-    const uint8_t *bytes = from->file->mapped + start;
-    if (memcmp(bytes, member->head, (size_t)member->head_bytes) != 0) return TG_OK;
-    if (checks && about->size <= LARGEST_CHECKED_MEMBER && crc32(0, bytes, (uInt)about->size) != about->crc)
+/* The bytes that the archive holds of a member, or NULL. libzip does not say where they start, but reading
+ * their head leaves the archive's position just past it. Should a release read ahead, the bytes there will
+ * differ. An open member seeks before each read, so this does not disturb it. */
+static const uint8_t *find_bytes(const archive *from, const zip_stat_t *about) {
+    zip_file_t *raw = zip_fopen_index(from->zip, about->index, ZIP_FL_COMPRESSED);
+    if (!raw) return NULL;
+    uint8_t head[TG_SOURCE_HEAD_BYTES];
+    zip_int64_t count = zip_fread(raw, head, sizeof head);
+    int64_t start = zip_source_tell(from->bytes) - count;
+    zip_fclose(raw);
+    if (count <= 0 || start < 0 || start > from->file->size ||
+        about->comp_size > (uint64_t)(from->file->size - start))
+        return NULL;
+    return memcmp(from->file->mapped + start, head, (size_t)count) == 0 ? from->file->mapped + start : NULL;
+}
+
+/* Points `*bytes` at the `size` that they inflate to. libdeflate, which takes a stream only whole, is over
+ * twice as fast as the zlib behind libzip. */
+static tg_status inflate_whole(const uint8_t **bytes, size_t count, int64_t size, tg_contents *contents) {
+    void *whole = NULL;
+    TG_TRY(tg_contents_allocate(contents, size, &whole));
+    struct libdeflate_decompressor *decompressor = libdeflate_alloc_decompressor();
+    if (!decompressor) return tg_fail_no_memory();
+    enum libdeflate_result result =
+        libdeflate_deflate_decompress(decompressor, *bytes, count, whole, (size_t)size, NULL);
+    libdeflate_free_decompressor(decompressor);
+    *bytes = whole;
+    return result == LIBDEFLATE_SUCCESS
+               ? TG_OK
+               : tg_fail(TG_INVALID, "it is corrupt: it does not unpack; copy or download it again");
+}
+
+/* Lets the member go on from memory, if it is stored or deflated. Any other stays a stream. */
+static tg_status leave_stream(const archive *from, const zip_stat_t *about, tg_contents *contents,
+                              tg_source *member) {
+    bool is_stored = about->comp_method == ZIP_CM_STORE && about->size == about->comp_size;
+    const uint8_t *bytes = is_stored || about->comp_method == ZIP_CM_DEFLATE ? find_bytes(from, about) : NULL;
+    int64_t position = member->position;
+    if (!bytes || about->size != (uint64_t)member->size) return TG_OK;
+    if (!is_stored) TG_TRY(inflate_whole(&bytes, about->comp_size, member->size, contents));
+    bool checks = !is_stored || (!contents->skips_checksums && member->size <= LARGEST_CHECKED_MEMBER);
+    if (checks && tg_crc32(0, bytes, member->size) != about->crc)
         return tg_fail(TG_INVALID, "it is corrupt: its checksum is wrong; copy or download it again");
-    *member = tg_source_from_memory(bytes, (int64_t)about->size);
+    *member = tg_source_from_memory(bytes, member->size);
+    member->position = position;
     return TG_OK;
 }
 
@@ -69,18 +102,21 @@ static tg_status read_open_member(const archive *from, zip_file_t *stream, const
     tg_source member;
     TG_TRY(tg_source_from_stream(pull_member, stream, (int64_t)(about->size < bound ? about->size : bound),
                                  &member));
-    TG_TRY(map_if_stored(from, about, !contents->skips_checksums, &member));
     if (!tg_npy_matches(&member)) return tg_fail(TG_INVALID, "it is not a .npy file");
     const char *name =
         tg_heap_format(&contents->heap, "%.*s", (int)(strlen(about->name) - strlen(".npy")), about->name);
     if (!name) return TG_NO_MEMORY;
-    bool lacks_type = false;
-    tg_status status = tg_npy_read_member(&member, contents, &lacks_type);
-    if (status == TG_OK) contents->entries.items[contents->entries.count - 1].array.name = name;
-    if (!lacks_type) return status;
+    tg_npy_layout layout;
+    tg_status status = tg_npy_read_layout(&member, &layout);
     /* People keep such things as class names beside their data. */
-    tg_explain(status, "%s", about->name);
-    return tg_contents_leave_out(contents, name);
+    if (layout.lacks_type) {
+        tg_explain(status, "%s", about->name);
+        return tg_contents_leave_out(contents, name);
+    }
+    TG_TRY(status);
+    TG_TRY(leave_stream(from, about, contents, &member));
+    layout.array.name = name;
+    return tg_npy_read_elements(&member, layout, contents);
 }
 
 static bool ends_with(const char *text, const char *ending) {
@@ -217,7 +253,7 @@ static zip_int64_t serve_file(void *file, void *data, zip_uint64_t length, zip_s
         zip_stat_init(data);
         return sizeof(zip_stat_t);
     case ZIP_SOURCE_WRITE:
-        fwrite(data, 1, length, file);
+        tg_file_write(file, data, length);
         return (zip_int64_t)length;
     case ZIP_SOURCE_SEEK_WRITE: {
         const zip_source_args_seek_t *seek = data;

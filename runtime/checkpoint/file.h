@@ -4,6 +4,7 @@
 
 #include <zlib.h>
 
+#include "base/checksum.h"
 #include "base/hash_index.h"
 #include "io/tensors/contents.h"
 #include "runtime/executor/record.h"
@@ -23,7 +24,7 @@
 enum { TG_CHECKSUM_OFFSET = sizeof(int64_t) + sizeof TG_HEADER_START - 1, TG_CHECKSUM_DIGITS = 8 };
 
 /* A CRC is linear, so the file's is the exclusive or of its parts' shares. */
-static inline uint32_t tg_checksum_share(uLong of_part, int64_t bytes_after) {
+static inline uint32_t tg_checksum_share(uint32_t of_part, int64_t bytes_after) {
     return (uint32_t)crc32_combine64(of_part, 0, bytes_after);
 }
 

@@ -85,12 +85,12 @@ static uint32_t sum_slice(const tg_contents *contents, const tg_source *source, 
     const int64_t rest = TG_CHECKSUM_OFFSET + TG_CHECKSUM_DIGITS;
     const int64_t each = tg_ceil_div(source->size - rest, count);
     const int64_t end = tg_min(rest + (index + 1) * each, source->size);
-    uLong checksum = 0;
+    uint32_t checksum = 0;
     if (index == 0)
-        checksum = crc32_z(crc32_z(0, source->mapped, TG_CHECKSUM_OFFSET), (const Bytef *)TG_CHECKSUM_ZEROS,
-                           TG_CHECKSUM_DIGITS);
+        checksum =
+            tg_crc32(tg_crc32(0, source->mapped, TG_CHECKSUM_OFFSET), TG_CHECKSUM_ZEROS, TG_CHECKSUM_DIGITS);
     for (int64_t done = rest + index * each; done < end; done += KEPT_BYTES) {
-        checksum = crc32_z(checksum, source->mapped + done, (size_t)tg_min(KEPT_BYTES, end - done));
+        checksum = tg_crc32(checksum, source->mapped + done, tg_min(KEPT_BYTES, end - done));
         tg_contents_drop_pages(contents);
     }
     return tg_checksum_share(checksum, source->size - end);
@@ -108,8 +108,8 @@ static uint32_t identify_file(const char *path, const tg_source *source) {
     stat(path, &about);
     const int64_t fields[] = {(int64_t)about.st_ino, about.st_ctim.tv_sec, about.st_ctim.tv_nsec,
                               source->size};
-    uLong checksum = crc32_z(0, source->mapped + TG_CHECKSUM_OFFSET, TG_CHECKSUM_DIGITS);
-    return (uint32_t)crc32_z(checksum, (const Bytef *)fields, sizeof fields);
+    uint32_t checksum = tg_crc32(0, source->mapped + TG_CHECKSUM_OFFSET, TG_CHECKSUM_DIGITS);
+    return tg_crc32(checksum, fields, sizeof fields);
 }
 
 /* The ranks that see one file each sum a slice of it. `status` is that of reading the header. */

@@ -7,7 +7,6 @@
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
-#include <zlib.h>
 
 #include "base/memory_budget.h"
 #include "comm/ranks.h"
@@ -27,7 +26,7 @@ typedef struct receipt {
 } receipt;
 
 static uint32_t checksum_of(const receipt *item) {
-    return (uint32_t)crc32_z(1, (const Bytef *)&item->checksum, sizeof *item - sizeof item->own_checksum);
+    return tg_crc32(1, &item->checksum, sizeof *item - sizeof item->own_checksum);
 }
 
 static int64_t receipt_offset(const tg_writing *self, int32_t place) {
@@ -56,8 +55,8 @@ static tg_array_list list_of(const tg_image *image) {
 
 /* Writing the elements. */
 
-static void put(tg_writing *self, int64_t offset, const char *bytes, int64_t count, uLong *checksum) {
-    if (self->image.has_checksum) *checksum = crc32_z(*checksum, (const Bytef *)bytes, (size_t)count);
+static void put(tg_writing *self, int64_t offset, const char *bytes, int64_t count, uint32_t *checksum) {
+    if (self->image.has_checksum) *checksum = tg_crc32(*checksum, bytes, count);
     tg_bulk_write(&self->bulk, offset, bytes, count);
 }
 
@@ -95,7 +94,7 @@ static tg_status put_tensor(void *context, int32_t index) {
         TG_TRY(tg_unpack_elements(&source->layout, source->isa, array->data, source->stored_count, plain));
     const char *elements = needs_room(source) ? (void *)plain : array->data;
     int64_t offset = self->header_bytes + source->offset;
-    uLong checksum = 0;
+    uint32_t checksum = 0;
     for (int64_t done = 0; done < array_bytes(array) && !self->bulk.error; done += PIECE_BYTES) {
         int64_t count = tg_min(PIECE_BYTES, array_bytes(array) - done);
         if (split)
@@ -125,7 +124,7 @@ static tg_status put_own_tensors(tg_writing *self) {
     TG_TRY(reserve(&self->workspace, TG_BULK_BLOCK_BYTES + largest));
     self->bulk.block = self->workspace.memory;
     if (self->leads) {
-        uLong checksum = 0;
+        uint32_t checksum = 0;
         put(self, 0, self->header, self->header_bytes, &checksum);
         self->checksum ^= tg_checksum_share(checksum, self->file_bytes - self->header_bytes);
     }
@@ -322,12 +321,12 @@ static const tg_device_copy *shared_copy_of(const tg_image_source *source) {
 
 /* Of what the dealing depends on. It is never 0. */
 static uint64_t hash_layout(const tg_image *image) {
-    uLong hash = 0;
+    uint32_t hash = 0;
     for (int32_t i = 0; i < image->arrays.count; i++) {
         const tg_device_copy *copy = shared_copy_of(&image->sources.items[i]);
         const int64_t fields[] = {image->sources.items[i].offset, array_bytes(&image->arrays.items[i]),
                                   copy ? (int64_t)copy->number : 0};
-        if (copy) hash = crc32_z(hash, (const Bytef *)fields, sizeof fields);
+        if (copy) hash = tg_crc32(hash, fields, sizeof fields);
     }
     return hash + 1;
 }

@@ -1,7 +1,7 @@
 /* Making sure that the ranks are about to do one and the same thing. */
 #include <inttypes.h>
-#include <zlib.h>
 
+#include "base/checksum.h"
 #include "comm/ranks.h"
 #include "compiler/narrow.h"
 #include "runtime/distributed/distributed.h"
@@ -26,49 +26,45 @@ tg_status tg_distributed_choose_target(const tg_options *options, tg_target *out
                             tg_method_name(tg_method_of(out_target, options)));
 }
 
-static tg_status compare_checksum(tg_ranks *ranks, const char *what, uLong checksum) {
+static tg_status compare_checksum(tg_ranks *ranks, const char *what, uint32_t checksum) {
     char text[32];
-    snprintf(text, sizeof text, "checksum %08lx", checksum);
+    snprintf(text, sizeof text, "checksum %08" PRIx32, checksum);
     return tg_ranks_compare(ranks, what, text);
 }
 
-static uLong mix(uLong checksum, const void *bytes, int64_t count) {
-    return count > 0 ? crc32_z(checksum, bytes, (size_t)count) : checksum;
-}
-
-static uLong sum_weights(const tg_model *model) {
-    uLong checksum = 0;
+static uint32_t sum_weights(const tg_model *model) {
+    uint32_t checksum = 0;
     for (int32_t w = 0; w < model->weights.count; w++) {
         const tg_weight *weight = model->weights.items[w];
         const float *elements = tg_variable_elements(weight->variable);
         tg_array array =
             elements ? (tg_array){NULL, TG_F32, weight->shape, (void *)elements} : *tg_weight_source(weight);
-        checksum = mix(checksum, weight->shape.size, weight->shape.rank * (int64_t)sizeof(int64_t));
-        checksum = mix(checksum, &weight->is_frozen, sizeof weight->is_frozen);
-        checksum = array.data ? mix(checksum, array.data,
-                                    tg_min(tg_shape_bytes(&array.shape, array.type), SAMPLED_BYTES))
-                              : mix(checksum, &model->seed, sizeof model->seed);
+        checksum = tg_crc32(checksum, weight->shape.size, weight->shape.rank * (int64_t)sizeof(int64_t));
+        checksum = tg_crc32(checksum, &weight->is_frozen, sizeof weight->is_frozen);
+        checksum = array.data ? tg_crc32(checksum, array.data,
+                                         tg_min(tg_shape_bytes(&array.shape, array.type), SAMPLED_BYTES))
+                              : tg_crc32(checksum, &model->seed, sizeof model->seed);
     }
     return checksum;
 }
 
-static uLong sum_program(const tg_executable *executable) {
+static uint32_t sum_program(const tg_executable *executable) {
     const tg_compilation *compiled = executable->compiled;
     const tg_program *program = &compiled->program;
     const tg_options *options = &executable->settings.options;
     int64_t counts[] = {compiled->mode,         program->instructions.count, program->stream_count,
                         compiled->stores.count, (int64_t)options->seed,      options->shuffle};
-    uLong checksum = mix(0, counts, sizeof counts);
+    uint32_t checksum = tg_crc32(0, counts, sizeof counts);
     for (int32_t c = 0; c < program->channels.count; c++) {
         const tg_channel *channel = &program->channels.items[c];
         int64_t fields[] = {channel->route, channel->from_device, channel->to_device,
                             channel->piece, channel->depth,       channel->axis};
-        checksum = mix(checksum, fields, sizeof fields);
+        checksum = tg_crc32(checksum, fields, sizeof fields);
     }
     for (int32_t c = 0; c < compiled->calls.count; c++) {
         const tg_action *action = &compiled->calls.items[c].action;
         int64_t fields[] = {action->kind, action->stage, action->micro_batch};
-        checksum = mix(checksum, fields, sizeof fields);
+        checksum = tg_crc32(checksum, fields, sizeof fields);
     }
     return checksum;
 }

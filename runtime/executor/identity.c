@@ -1,8 +1,8 @@
 #include "runtime/executor/identity.h"
 
 #include <string.h>
-#include <zlib.h>
 
+#include "base/checksum.h"
 #include "frontend/network/attributes.h"
 #include "frontend/network/network.h"
 #include "runtime/executor/fields.h"
@@ -11,20 +11,20 @@
 /* Of a larger array, evenly spaced pieces are read, so that a mapped file need not be read whole. */
 enum { MOST_READ_BYTES = 256 << 20, PIECE_BYTES = 64 << 10, PIECES_PER_PAGE_OUT = 64 };
 
-static void mix(uLong *checksum, const void *bytes, int64_t count) {
-    if (count > 0) *checksum = crc32_z(*checksum, bytes, (size_t)count);
+static void mix(uint32_t *checksum, const void *bytes, int64_t count) {
+    *checksum = tg_crc32(*checksum, bytes, count);
 }
 
-static void mix_text(uLong *checksum, const char *text) {
+static void mix_text(uint32_t *checksum, const char *text) {
     mix(checksum, text, (int64_t)strlen(text) + 1);
 }
 
-static void mix_array(uLong *checksum, const tg_array *array) {
+static void mix_array(uint32_t *checksum, const tg_array *array) {
     mix(checksum, array->shape.size, array->shape.rank * (int64_t)sizeof(int64_t));
     mix(checksum, array->data, tg_shape_bytes(&array->shape, array->type));
 }
 
-static void mix_attribute(uLong *checksum, const tg_attribute *attribute) {
+static void mix_attribute(uint32_t *checksum, const tg_attribute *attribute) {
     mix_text(checksum, attribute->name);
     tg_attribute_kind kind = attribute->kind;
     if (kind == TG_ATTRIBUTE_INTEGER) mix(checksum, &attribute->integer, sizeof attribute->integer);
@@ -38,7 +38,7 @@ static void mix_attribute(uLong *checksum, const tg_attribute *attribute) {
 }
 
 /* Only inputs and weights count by name, since exporters number the other values as they like. */
-static void mix_input(uLong *checksum, const tg_network *network, int32_t index) {
+static void mix_input(uint32_t *checksum, const tg_network *network, int32_t index) {
     const tg_network_value *value = index == TG_ABSENT ? NULL : &network->values.items[index];
     if (!value)
         mix_text(checksum, "");
@@ -50,13 +50,13 @@ static void mix_input(uLong *checksum, const tg_network *network, int32_t index)
         mix_text(checksum, value->name);
 }
 
-static json_t *checksum_text(uLong checksum) {
-    return json_sprintf("%08lx", checksum);
+static json_t *checksum_text(uint32_t checksum) {
+    return json_sprintf("%08x", checksum);
 }
 
 static json_t *describe_network(const tg_network *network) {
     json_t *counts = json_object();
-    uLong checksum = 0;
+    uint32_t checksum = 0;
     for (int32_t n = 0; n < network->nodes.count; n++) {
         const tg_network_node *node = &network->nodes.items[n];
         json_int_t count = json_integer_value(json_object_get(counts, node->op_type));
@@ -72,7 +72,7 @@ static json_t *describe_network(const tg_network *network) {
 }
 
 /* Of the rows as the device gets them, so the file's format and element type do not matter. */
-static tg_status sum_rows(const tg_column *column, uLong *out_checksum) {
+static tg_status sum_rows(const tg_column *column, uint32_t *out_checksum) {
     int64_t row_bytes = tg_max(tg_column_row_bytes(column), 1);
     int64_t piece_rows = tg_max(PIECE_BYTES / row_bytes, 1);
     int64_t spacing = tg_max(tg_ceil_div(column->row_count * row_bytes, MOST_READ_BYTES), 1) * piece_rows;
@@ -102,7 +102,7 @@ static tg_status describe_data(const tg_executor *executor, const tg_executable 
             *description = tg_json_with(*description, "synthetic", json_true());
             continue;
         }
-        uLong checksum = 0;
+        uint32_t checksum = 0;
         TG_TRY(sum_rows(&column, &checksum));
         char key[256];
         snprintf(key, sizeof key, "checksum of '%.200s'", feed->name);

@@ -77,7 +77,7 @@ cmp "$prefix/share/bash-completion/completions/tegula" "$TEGULA_SOURCE/packaging
 if command -v dpkg-shlibdeps >/dev/null && command -v file >/dev/null; then
     cpack --config "$TEGULA_BUILD/CPackConfig.cmake" -B package >out
     dpkg-deb --field package/tegula_*.deb Depends >out
-    for package in libc6 libhwloc libjansson libzip zlib libprotobuf-c libcsv libunistring ${has_mpi:+mpi}; do
+    for package in libc6 libhwloc libjansson libzip zlib libdeflate libprotobuf-c libcsv libunistring ${has_mpi:+mpi}; do
         holds out "$package"
     done
     dpkg-deb --extract package/tegula_*.deb root
