@@ -14,6 +14,7 @@
 
 #include "base/alloc.h"
 #include "base/size.h"
+#include "tegula/data.h"
 
 enum { WRITE_BUFFER_BYTES = 512 << 10, WRITEBACK_BYTES = 2 << 20 };
 
@@ -153,6 +154,7 @@ bool tg_path_has_extension(const char *path, const char *extension) {
 }
 
 tg_status tg_folder_make(const char *path) {
+    TG_REQUIRE(path);
     char folder[PATH_MAX];
     for (size_t length = 1; length <= strlen(path); length++) {
         if (path[length] != '/' && path[length] != '\0') continue;

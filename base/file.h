@@ -43,9 +43,6 @@ tg_status tg_file_check_replaceable(const char *path);
 /* Whether the name ends so, in either case: tg_path_has_extension(path, ".onnx"). */
 bool tg_path_has_extension(const char *path, const char *extension);
 
-/* Makes a folder, and any of its parents that are missing. TG_INVALID, with the reason, when it cannot. */
-tg_status tg_folder_make(const char *path);
-
 /* Removes the temporary files that killed processes left beside `path`. Nobody else may be replacing it. */
 void tg_file_remove_unfinished(const char *path);
 

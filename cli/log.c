@@ -76,16 +76,10 @@ static tg_status open_lines(const char *path, int64_t steps, int64_t evaluated_s
                : refuse(out, TG_INVALID);
 }
 
-/* Makes the folder, and those above it. */
 static tg_status open_events(const char *folder, int64_t steps, cli_log_file *out) {
     double now = seconds_since_1970();
-    if (!*folder) return cli_fail(TG_INVALID, "--tensorboard needs a folder's name");
+    CLI_TRY(tg_folder_make(folder));
     if (!(out->path = cli_tensorboard_path(folder, now))) return cli_fail_no_memory();
-    for (char *slash = strchr(out->path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        if (mkdir(out->path, 0777) != 0 && errno != EEXIST) return refuse(out, TG_INVALID);
-        *slash = '/';
-    }
     if (!(out->file = fopen(out->path, "wxe"))) return refuse(out, TG_INVALID);
     cli_tensorboard_begin(out->file, now, steps + 1);
     return TG_OK;

@@ -11,6 +11,7 @@
 #include "base/file.h"
 #include "base/hash.h"
 #include "base/json.h"
+#include "tegula/data.h"
 
 enum { CACHE_VERSION = 1, MOST_ENTRIES = 8192, LIFE_SECONDS = 24 * 60 * 60, DIGITS = 17 };
 

@@ -122,6 +122,8 @@ TG_API tg_status tg_arrays_save(const char *path, const tg_array *arrays, int32_
 
 /* Fails now if tg_arrays_save would refuse `path`, so that no work is lost to a mistyped one. */
 TG_API tg_status tg_arrays_check_path(const char *path);
+/* Makes a folder, and any of its parents that are missing. TG_INVALID, with the reason, when it cannot. */
+TG_API tg_status tg_folder_make(const char *path);
 
 TG_END_DECLS
 #endif
