@@ -252,6 +252,7 @@ static tg_status open_model(const cli_call *call, training *run) {
     }
     CLI_TRY(cli_open_model(call, &setup, call->operand, TG_MODE_TRAINING, &run->model));
     run->model.options.shuffle = !run->asked->no_shuffle;
+    run->model.options.measures_gradient_norm = run->asked->log || run->asked->tensorboard;
     return checkpoint->resumed
                ? cli_resume_take_defaults(checkpoint->resumed, call, &run->model, &run->loop.history)
                : TG_OK;

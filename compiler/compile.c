@@ -64,6 +64,7 @@ static const struct {
     {"loops", tg_pass_loops, print_graph, FOR_MODEL},
     {"narrow", tg_pass_narrow, print_graph, FOR_MODEL},
     {"pairs", tg_pass_pairs, print_graph, FOR_MODEL},
+    {"norm", tg_pass_norm, print_graph, FOR_MODEL},
     {"fusion", tg_pass_fusion, tg_clusters_print, ALWAYS},
     {"tensors", tg_pass_tensors, print_program, ALWAYS},
     {"demand", tg_pass_demand, NULL, FOR_MODEL},
@@ -104,11 +105,14 @@ static bool scales_dynamically(const tg_options *options) {
 
 tg_update_form tg_update_form_of(const tg_options *options) {
     if (options->entry_point == TG_ENTRY_BACKWARD)
-        return (tg_update_form){options->overwrites_gradients ? &tg_rule_overwrite : &tg_rule_accumulate, 1,
-                                false, NULL};
+        return (tg_update_form){options->overwrites_gradients ? &tg_rule_overwrite : &tg_rule_accumulate,
+                                .slots = 1};
     const tg_optimizer *optimizer = options->optimizer;
-    tg_update_form form = {tg_optimizer_rule_of(optimizer->kind), 0,
-                           scales_dynamically(options) || optimizer->clip_norm > 0, optimizer->update};
+    tg_update_form form = {tg_optimizer_rule_of(optimizer->kind),
+                           .takes_norm = scales_dynamically(options) || optimizer->clip_norm > 0,
+                           .network = optimizer->update};
+    form.measures_norm =
+        options->measures_gradient_norm && options->entry_point == TG_ENTRY_STEP && !form.takes_norm;
     for (int s = 0; form.rule->slots && form.rule->slots[s]; s++) form.slots |= 1U << s;
     if (form.rule->kept_slots) form.slots = form.rule->kept_slots(optimizer);
     return form;
@@ -153,6 +157,7 @@ tg_status tg_compile(const tg_request *request, tg_compilation **out_compilation
         tg_free(compiler.stage_instructions[s].items);
     tg_free(compiler.begin_instructions.items);
     tg_free(compiler.update_instructions.items);
+    tg_free(compiler.measured.items);
     tg_free(compiler.clusters.items);
     tg_costs_destroy(compiler.given_costs);
     tg_heap_release(&compiler.heap);

@@ -88,16 +88,17 @@ typedef struct tg_store {
 /* What a program has compiled in of the optimiser. */
 typedef struct tg_update_form {
     const tg_optimizer_rule *rule;
-    unsigned slots;    /* those of the rule's that it keeps, as bits */
-    bool takes_norm;   /* of the gradients, to clip them or to find an overflow */
-    tg_model *network; /* the optimiser's update, which a compilation retains; or NULL */
+    unsigned slots;     /* those of the rule's that it keeps, as bits */
+    bool takes_norm;    /* of the gradients, to clip them or to find an overflow */
+    bool measures_norm; /* only to report it; see compiler/gradient_norm.h */
+    tg_model *network;  /* the optimiser's update, which a compilation retains; or NULL */
 } tg_update_form;
 
 tg_update_form tg_update_form_of(const tg_options *options);
 
 static inline bool tg_update_forms_equal(const tg_update_form *a, const tg_update_form *b) {
     return a->rule->build == b->rule->build && a->rule->slots == b->rule->slots && a->slots == b->slots &&
-           a->takes_norm == b->takes_norm && a->network == b->network;
+           a->takes_norm == b->takes_norm && a->measures_norm == b->measures_norm && a->network == b->network;
 }
 
 /* One term of the loss. */

@@ -6,6 +6,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "compiler/gradient_norm.h"
 #include "compiler/layers.h"
 #include "compiler/live_calls.h"
 #include "compiler/partials.h"
@@ -32,7 +33,9 @@ typedef struct mapper {
     bool *is_stashed;      /* by value: read in another phase than its own */
     bool *waits;           /* by value: see LONG_WAIT */
     int32_t value_count;   /* that those three know of */
+    int32_t cluster;       /* the one being mapped */
     tg_row_sums row_sums;
+    tg_norm_meter norm_meter;
     tg_tiling tilings[2]; /* too large for the stack of a caller's thread */
     tg_fused_kernel fused_kernels[2];
 } mapper;
@@ -46,10 +49,11 @@ static int64_t stash_count(const tg_compilation *out, int32_t stage) {
     return out->mode == TG_MODE_TRAINING ? tg_min(out->stage_count - stage, out->micro_batch_count) : 1;
 }
 
-/* How many copies of a value's tensor live long. */
+/* How many copies of a value's tensor live long. Partial results never count, so that those of a reported
+ * norm move nothing. */
 static int64_t lasting_copies(const mapper *self, tg_value value, int32_t tensor, int32_t stage) {
-    if (!self->program->tensors.items[tensor].is_transient) return 1;
     if (value >= self->value_count) return 0;
+    if (!self->program->tensors.items[tensor].is_transient) return 1;
     if (!self->is_stashed[value]) return self->waits[value];
     const tg_node *producer = tg_graph_info(self->compiler->graph, value)->producer;
     return !producer || producer->phase == TG_PHASE_FORWARD ? stash_count(self->compiler->out, stage) : 1;
@@ -122,6 +126,7 @@ static tg_status add_set(mapper *self, int slot, tg_placement *placement, const 
     tg_fused_kernel *fused_kernel = &self->fused_kernels[slot];
     TG_TRY(tg_row_sums_take(&self->row_sums, placement, fused_kernel));
     TG_TRY(tg_skip_dead_rows(self->compiler, fused_kernel));
+    TG_TRY(tg_norm_meter_take(&self->norm_meter, self->cluster, placement, fused_kernel));
     tg_vertex_group group = {
         .grid = placement->grid,
         .operands = tg_heap_copy(heap, fused_kernel->operands,
@@ -299,10 +304,12 @@ static tg_status map_all(mapper *self) {
         for (int32_t n = 0; n < compiler->clusters.items[c].node_count; n++)
             note_reads(self, c, compiler->clusters.items[c].nodes[n]);
     TG_TRY(tg_row_sums_find(compiler, self->is_written, &self->row_sums));
+    TG_TRY(tg_norm_meter_init(compiler, self->row_sums.partials, &self->norm_meter));
     for (int32_t c = 0; c < compiler->clusters.count; c++) {
         tg_cluster *cluster = &compiler->clusters.items[c];
         TG_TRY(tg_compiler_may_go_on(compiler));
         tg_activity_show("compiling, at cluster", c + 1, compiler->clusters.count);
+        self->cluster = c;
         cluster->first_set = self->program->sets.count;
         if (cluster->nodes[0]->op->tile) TG_TRY(map_cluster(self, c));
         cluster->set_count = self->program->sets.count - cluster->first_set;

@@ -36,6 +36,13 @@ typedef struct tg_rounding {
     bool is_per_replica; /* the replicas hold different numbers in it */
 } tg_rounding;
 
+/* A gradient whose norm a step only reports. */
+typedef struct tg_measured_gradient {
+    tg_value value;
+    float share;      /* of its squares that each replica and member counts */
+    tg_value squares; /* their sum, from the pass `norm` on; or TG_NO_VALUE */
+} tg_measured_gradient;
+
 typedef struct tg_compiler {
     const tg_request *request;
     const tg_options *options;
@@ -51,6 +58,7 @@ typedef struct tg_compiler {
     int32_t masked_value_count;
     tg_value *gradient_of; /* by value of the forward graph */
     int32_t forward_value_count;
+    TG_LIST(tg_measured_gradient) measured;
     TG_LIST(tg_cluster) clusters;
     int32_t *cluster_of;    /* by value: the cluster that computes it, or TG_NONE */
     int32_t *reads;         /* by value: how many inputs of nodes, and results, are stored in it */
@@ -98,6 +106,8 @@ tg_status tg_pass_loops(tg_compiler *compiler);
 tg_status tg_pass_narrow(tg_compiler *compiler);
 /* Outside training, has large f32 products pair their terms, where the target gains. */
 tg_status tg_pass_pairs(tg_compiler *compiler);
+/* Appends the sum of the gradients' squares, for a step that only reports their norm. */
+tg_status tg_pass_norm(tg_compiler *compiler);
 /* Groups the nodes into clusters. */
 tg_status tg_pass_fusion(tg_compiler *compiler);
 /* Gives a tensor, and its precision, to every value that outlives its vertex. */

@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "compiler/gradient_norm.h"
 #include "compiler/update_network.h"
 #include "compiler/update_order.h"
 #include "graph/ops/arithmetic.h"
@@ -118,10 +119,6 @@ static void enter(tg_graph *graph, const copy *place, tg_phase phase) {
     graph->layer = place->layer;
     graph->stage = place->info->stage;
     graph->phase = phase;
-}
-
-static tg_value add_or_start(tg_graph *graph, tg_value sum, tg_value term) {
-    return sum == TG_NO_VALUE ? term : tg_add(graph, sum, term);
 }
 
 static const char *suffixed(tg_graph *graph, const char *name, const char *suffix) {
@@ -262,11 +259,14 @@ static bool updates_sparsely(const updater *self) {
 }
 
 /* The members of a group each count their share of a weight that they all have. */
-static void add_squares(updater *self, const weight *item, tg_value squares) {
-    if (self->graph->group_size > 1 && !tg_is_split(&item->copies->info->split))
-        squares = tg_affine(self->graph, squares, 1.0F / (float)self->graph->group_size, 0);
-    tg_value *sum = &self->squares[self->graph->stage];
-    *sum = add_or_start(self->graph, *sum, squares);
+static void add_squares(updater *self, const weight *item, tg_value gradient, float share) {
+    tg_graph *graph = self->graph;
+    if (!tg_is_split(&item->copies->info->split)) share /= (float)graph->group_size;
+    if (self->form->takes_norm)
+        tg_squares_add(graph, tg_sum_of_squares(graph, gradient), share, self->squares);
+    if (self->form->measures_norm)
+        tg_graph_check(
+            graph, TG_PUSH(self->compiler->measured, (tg_measured_gradient){gradient, share, TG_NO_VALUE}));
 }
 
 /* Every replica has the whole sum, so each counts its share of the squares. */
@@ -276,19 +276,16 @@ static void take_sparse(updater *self, weight *item, tg_gradient *sum) {
     tg_coalesced_rows rows = tg_coalesce(graph, &sum->sparse);
     item->keys = rows.keys;
     item->gradient = rows.sums;
-    if (self->form->takes_norm)
-        add_squares(self, item,
-                    tg_affine(graph, tg_sum_of_squares(graph, rows.sums), 1.0F / (float)self->replicas, 0));
+    add_squares(self, item, rows.sums, 1.0F / (float)self->replicas);
 }
 
 static void take_dense(updater *self, weight *item, const tg_gradient *sum) {
     tg_graph *graph = self->graph;
     item->gradient = tg_gradient_to_dense(graph, sum, &item->copies->info->shape);
     if (self->replicas > 1) item->gradient = tg_reduce_scatter(graph, item->gradient);
-    if (!self->form->takes_norm) return;
-    bool is_list = sum->dense == TG_NO_VALUE && self->replicas == 1;
-    add_squares(self, item,
-                tg_sum_of_squares(graph, is_list ? tg_coalesce(graph, &sum->sparse).sums : item->gradient));
+    /* An update that waits for the norm would otherwise have to store the whole table's gradient. */
+    bool takes_rows = self->form->takes_norm && sum->dense == TG_NO_VALUE && self->replicas == 1;
+    add_squares(self, item, takes_rows ? tg_coalesce(graph, &sum->sparse).sums : item->gradient, 1);
 }
 
 static void count_lookups(updater *self, weight *item, tg_gradient sum) {
@@ -316,7 +313,8 @@ static void count_uses(updater *self, weight *item, const tg_node *mark) {
     if (total != TG_NO_VALUE) graph->values.items[total]->full_precision = true;
     tg_accumulate(graph, mark->outputs[0], total);
     enter(graph, item->copies, TG_PHASE_UPDATE);
-    item->uses = add_or_start(graph, item->uses, tg_all_reduce(graph, tg_bring(graph, total)));
+    total = tg_all_reduce(graph, tg_bring(graph, total));
+    item->uses = item->uses == TG_NO_VALUE ? total : tg_add(graph, item->uses, total);
 }
 
 static tg_status find_uses(updater *self) {
@@ -339,7 +337,7 @@ static void find_gradient(updater *self, weight *item) {
     if (self->compiler->out->entry_point == TG_ENTRY_UPDATE) {
         enter(self->graph, item->copies, TG_PHASE_UPDATE);
         item->gradient = add_slot(self, item->copies, TG_GRADIENT_SLOT);
-        if (self->form->takes_norm) add_squares(self, item, tg_sum_of_squares(self->graph, item->gradient));
+        add_squares(self, item, item->gradient, 1);
         return;
     }
     tg_gradient sum = sum_shares(self, item);
@@ -357,20 +355,11 @@ static void find_gradient(updater *self, weight *item) {
 /* Gives every stage the sum over all stages and shards. */
 static void share_squares(updater *self) {
     tg_graph *graph = self->graph;
-    int32_t stage_count = self->compiler->out->stage_count;
-    graph->layer = "gradient norm";
-    graph->stage = 0;
-    graph->phase = TG_PHASE_UPDATE;
-    tg_value total = TG_NO_VALUE;
-    for (int32_t s = 0; s < stage_count; s++)
-        if (self->squares[s] != TG_NO_VALUE)
-            total = add_or_start(graph, total, tg_bring(graph, self->squares[s]));
+    tg_value total = tg_squares_total(self->compiler, self->squares);
     if (total == TG_NO_VALUE) return;
-    total = tg_all_reduce(graph, tg_group_all_reduce(graph, total));
-    tg_port_add(self->compiler, TG_PORT_SQUARES, 0, "squares", total);
     self->clip_limit =
         tg_port_add_source(self->compiler, TG_PORT_CLIP_LIMIT, 0, "clip norm", TG_F32, &TG_SHAPE(1));
-    for (graph->stage = 0; graph->stage < stage_count; graph->stage++)
+    for (graph->stage = 0; graph->stage < self->compiler->out->stage_count; graph->stage++)
         if (self->squares[graph->stage] != TG_NO_VALUE) self->squares[graph->stage] = tg_bring(graph, total);
 }
 

@@ -168,6 +168,8 @@ typedef void (*tg_rewrite_fn)(tg_graph *graph, tg_node *node, void *context);
 tg_status tg_graph_rewrite(tg_graph *graph, tg_rewrite_fn rewrite, void *context);
 void tg_graph_keep(tg_graph *graph, tg_node *node);
 void tg_graph_replace(tg_graph *graph, tg_value old_value, tg_value new_value);
+/* What a value has been replaced by, or else itself. */
+tg_value tg_graph_resolve(const tg_graph *graph, tg_value value);
 /* Drops the nodes that neither lead to a result nor have an effect. */
 tg_status tg_graph_prune(tg_graph *graph);
 

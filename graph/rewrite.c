@@ -1,7 +1,7 @@
 /* Changing a graph that has been built. */
 #include "graph/op.h"
 
-static tg_value resolve(const tg_graph *graph, tg_value value) {
+tg_value tg_graph_resolve(const tg_graph *graph, tg_value value) {
     while (tg_graph_info(graph, value)->replacement != TG_NO_VALUE)
         value = tg_graph_info(graph, value)->replacement;
     return value;
@@ -17,7 +17,8 @@ tg_status tg_graph_rewrite(tg_graph *graph, tg_rewrite_fn rewrite, void *context
     graph->nodes = (tg_node_list){0};
     for (int32_t n = 0; n < nodes.count && graph->status == TG_OK; n++) {
         tg_node *node = nodes.items[n];
-        for (int i = 0; i < node->input_count; i++) node->inputs[i] = resolve(graph, node->inputs[i]);
+        for (int i = 0; i < node->input_count; i++)
+            node->inputs[i] = tg_graph_resolve(graph, node->inputs[i]);
         graph->layer = node->layer;
         graph->origin = node->origin;
         graph->stage = node->stage;
@@ -28,7 +29,7 @@ tg_status tg_graph_rewrite(tg_graph *graph, tg_rewrite_fn rewrite, void *context
     graph->origin = NULL;
     graph->segment = 0;
     for (int32_t r = 0; r < graph->results.count; r++)
-        graph->results.items[r].value = resolve(graph, graph->results.items[r].value);
+        graph->results.items[r].value = tg_graph_resolve(graph, graph->results.items[r].value);
     return graph->status;
 }
 

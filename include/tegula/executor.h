@@ -60,7 +60,7 @@ typedef struct tg_step_report {
     int64_t step; /* from 1 */
     double loss;
     double learning_rate; /* of the parameters that are in no group, after warm-up and decay */
-    double gradient_norm; /* before clipping. NaN unless the step takes it, to clip or to find an overflow */
+    double gradient_norm; /* before clipping. It may be NaN without the options' `measures_gradient_norm` */
     double loss_scale;
 } tg_step_report;
 typedef void (*tg_watch_fn)(void *context, const tg_step_report *report);

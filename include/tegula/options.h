@@ -198,6 +198,8 @@ typedef struct tg_options {
     bool fit;                /* adds the fastest sharding, offloading and recomputation that fit */
     /* Of weights and accumulated gradients on the devices. TG_F16 and TG_BF16 round stochastically. */
     tg_dtype weight_precision;
+    /* Each step's report has the gradients' norm, even if nothing clips. See tg_executor_watch. */
+    bool measures_gradient_norm;
 } tg_options;
 
 #define tg_options_init(options) tg_options_init_sized(options, sizeof(tg_options))

@@ -14,7 +14,7 @@ holds err 'leaves out 3 of the 43 rows'
 true_that "$(wc -l <out) == 1 && $(field steps) == 50 && $(field step_ms) > 0 && $(field compile_ms) > 0"
 true_that "$(field eval_accuracy) == 1 && $(field eval_loss) < 0.5"
 true_that "$(grep -c '"loss"' log) == 50 && $(grep -c '"eval_loss"' log) == 5"
-holds log "{\"step\": 50, \"loss\": $(field loss), \"learning_rate\": 0.3, \"gradient_norm\": null, \"loss_scale\": 1, \"time\": "
+holds log "{\"step\": 50, \"loss\": $(field loss), \"learning_rate\": 0.3, \"gradient_norm\": 0."
 eval_loss=$(field eval_loss)
 
 # How the loop is cut into calls changes nothing; the seed and the order do.

@@ -14,8 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 PROGRAM = Path(os.environ.get("TEGULA_BUILD", "build"), "tegula").resolve()
 
 
-def train(folder, flags):
-    command = [PROGRAM, "train", "tiny", "--data", "data.npz", "--no-shuffle", *flags.split()]
+def train(folder, flags, model="tiny", data="data.npz"):
+    command = [PROGRAM, "train", model, "--data", data, "--no-shuffle", *flags.split()]
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
 
 
@@ -31,12 +31,18 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--micro-batch 8", "--micro-batch 2 --replicas 4", "--micro-batch 8 --precision f16"]
+    "flags",
+    [
+        "--micro-batch 8",
+        "--micro-batch 8 --clip-norm 0.01",
+        "--micro-batch 2 --replicas 4 --clip-norm 0.01",
+        "--micro-batch 8 --precision f16",
+    ],
 )
 def test_the_log_has_pytorchs_rate_and_norm(folder, flags):
     start = time.time()
     train(folder, "--steps 0 --save first.npz")
-    train(folder, f"--steps 2 --lr 0.5 --warmup 4 --clip-norm 0.01 --log log {flags}")
+    train(folder, f"--steps 2 --lr 0.5 --warmup 4 --log log {flags}")
     data, weights = np.load(folder / "data.npz"), np.load(folder / "first.npz").values()
     bias, weight = (torch.tensor(x, requires_grad=True) for x in sorted(weights, key=np.ndim))
     scores = torch.nn.functional.linear(torch.tensor(data["x"]), weight, bias)
@@ -47,6 +53,31 @@ def test_the_log_has_pytorchs_rate_and_norm(folder, flags):
     assert (first["learning_rate"], second["learning_rate"]) == (0.125, 0.25)
     assert first["loss_scale"] == (65536 if "f16" in flags else 1)
     assert start <= first["time"] <= second["time"] <= time.time()
+
+
+GPT = "gpt:layers=2,width=32,heads=2,context=8,classes=300"
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("mlp:layers=2,width=300", "--micro-batch 256"),
+        ("cnn:width=8", "--target ipu-mk2 --tiles 16 --exchange isolated --optimizer rmsprop"),
+        (GPT, "--optimizer sgd --replicas 3"),
+        (GPT, "--devices 2 --accumulate 2 --weight-precision bf16"),
+        (GPT, "--tensor-parallel 2 --replicas 2 --shard weights --optimizer lamb"),
+    ],
+)
+def test_a_log_has_the_norm_that_clipping_takes_and_changes_no_weight(tmp_path, model, flags):
+    def run(more):
+        train(tmp_path, f"--steps 2 --workers 1 --micro-batch 2 --clip-norm 0 {flags} {more}", model, "synthetic")
+
+    run("--save plain.safetensors")
+    run("--save logged.safetensors --log log")
+    assert (tmp_path / "plain.safetensors").read_bytes() == (tmp_path / "logged.safetensors").read_bytes()
+    measured = [line["gradient_norm"] for line in log_in(tmp_path)]
+    run("--clip-norm 1e30 --log log")
+    assert measured == pytest.approx([line["gradient_norm"] for line in log_in(tmp_path)], 1e-3)
 
 
 def test_tensorboard_reads_the_events_of_a_resumed_run(folder):
