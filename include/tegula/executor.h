@@ -27,8 +27,8 @@ TG_API void tg_executor_discard(tg_executor *executor);
 
 /* Later calls run this model under these options, on the same state: the progress, the optimiser state unless
  * the options name another, and whichever weights the model shares with earlier ones. The machine, replicas,
- * devices, seed and size of the cache stay the executor's. The model's trained parameters are read anew, and
- * it is kept for as long as a program needs it. After a failure nothing has changed. */
+ * devices, tensor parallelism, seed and size of the cache stay the executor's. The model's trained parameters
+ * are read anew, and it is kept for as long as a program needs it. After a failure nothing has changed. */
 TG_API tg_status tg_executor_select(tg_executor *executor, tg_model *model, const tg_options *options,
                                     const tg_dataset *sample);
 /* How many programs it has compiled so far. */

@@ -99,6 +99,7 @@ tg_status tg_executor_select(tg_executor *executor, tg_model *model, const tg_op
     own.machine = present->machine;
     own.replicas = present->replicas;
     own.devices = present->devices;
+    own.tensor_parallel = present->tensor_parallel;
     own.seed = present->seed;
     own.cached_programs = present->cached_programs;
     tg_request request;

@@ -149,3 +149,15 @@ def test_a_table_is_read_with_its_label(tmp_path):
     (tmp_path / "rows.csv").write_text("a,kind,b\n1.5,dog,-2\n3,cat,0.25\n")
     data = tegula.Dataset.read(tmp_path / "rows.csv", label_column="kind")
     assert data["x"].tolist() == [[1.5, -2], [3, 0.25]] and data["label"].tolist() == [1, 0]
+
+
+def test_selecting_other_options_keeps_the_executors_tensor_parallelism():
+    rows = {"x": random.random((4, 1, 4, 4), np.float32), "y": np.arange(4)}
+    losses = []
+    for asked in 2, 1:
+        model = tegula.open_model("mlp:layers=2,width=16,image=4")
+        with tegula.Executor(model, micro_batch=4, tensor_parallel=2) as executor:
+            executor(rows)
+            executor.select(model, tegula.Options(micro_batch=4, tensor_parallel=asked))
+            losses.append([executor(rows)["loss"].item() for _ in range(2)])
+    assert losses[0] == losses[1]
