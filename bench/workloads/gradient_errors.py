@@ -26,7 +26,7 @@ from torch import Tensor, nn
 import tegula.torch as poptorch
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-bert/bert-base-uncased"]
-TEXT = Path(__file__).parents[2] / "docs" / "architecture.md"
+TEXT = Path(__file__).with_name("prose.txt")  # only a sample of English: an edit changes the errors
 Rounding = Callable[[Tensor], Tensor]  # of a matrix whose rows are summed along
 
 
@@ -95,8 +95,10 @@ def load_for_images(name: str, files: list[Path]) -> tuple[Loss, tuple[Tensor, T
 
 def load_for_text(name: str, count: int) -> tuple[Loss, tuple[Tensor, Tensor]]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    prose = " ".join(line for line in TEXT.read_text().splitlines() if line[:1].isalpha())
+    prose = " ".join(TEXT.read_text().split())
     tokens = tokenizer(prose, return_tensors="pt", truncation=True, max_length=count + 1).input_ids
+    if tokens.shape[1] <= count:
+        raise SystemExit(f"{TEXT} has only {tokens.shape[1]} tokens; ask for fewer")
     if tokenizer.mask_token_id is None:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
         return Loss(model), (tokens[:, :-1].clone(), tokens[:, 1:].clone())
