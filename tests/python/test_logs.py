@@ -63,6 +63,7 @@ GPT = "gpt:layers=2,width=32,heads=2,context=8,classes=300"
     [
         ("mlp:layers=2,width=300", "--micro-batch 256"),
         ("cnn:width=8", "--target ipu-mk2 --tiles 16 --exchange isolated --optimizer rmsprop"),
+        ("resnet20:layers=8,image=8", "--micro-batch 8 --target a100"),
         (GPT, "--optimizer sgd --replicas 3"),
         (GPT, "--devices 2 --accumulate 2 --weight-precision bf16"),
         (GPT, "--tensor-parallel 2 --replicas 2 --shard weights --optimizer lamb"),
@@ -70,7 +71,8 @@ GPT = "gpt:layers=2,width=32,heads=2,context=8,classes=300"
 )
 def test_a_log_has_the_norm_that_clipping_takes_and_changes_no_weight(tmp_path, model, flags):
     def run(more):
-        train(tmp_path, f"--steps 2 --workers 1 --micro-batch 2 --clip-norm 0 {flags} {more}", model, "synthetic")
+        common = "--steps 2 --workers 1 --micro-batch 2 --clip-norm 0"
+        train(tmp_path, f"{common} {flags} {more}", model, "synthetic")
 
     run("--save plain.safetensors")
     run("--save logged.safetensors --log log")
