@@ -164,3 +164,7 @@ tg_status tg_text_read(const char *path, int64_t max_bytes, tg_text *out_text) {
     fclose(file);
     return status;
 }
+
+bool tg_texts_equal(const char *a, const char *b) {
+    return a == b || (a && b && strcmp(a, b) == 0);
+}

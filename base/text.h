@@ -32,4 +32,7 @@ typedef tg_status (*tg_pull)(void *stream, void *into, int64_t bytes, int64_t *o
 tg_status tg_text_gather(tg_pull pull, void *stream, int64_t size, int64_t max_bytes, tg_text *out_text);
 tg_status tg_text_read(const char *path, int64_t max_bytes, tg_text *out_text);
 
+/* Either may be NULL, which equals only itself. */
+bool tg_texts_equal(const char *a, const char *b);
+
 #endif

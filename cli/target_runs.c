@@ -68,8 +68,8 @@ static tg_status write_argument(const char *column, const char *cell, char **out
     const cli_flag *flag = NULL;
     CLI_TRY(find_column(column, &flag));
     bool is_switch = flag->kind == CLI_SWITCH;
-    if (!cell[0] || (is_switch && cli_find_choice("0|no|false|False|FALSE", cell) >= 0)) return TG_OK;
-    if (is_switch && cli_find_choice("1|yes|true|True|TRUE", cell) < 0)
+    if (!cell[0] || (is_switch && cli_find_choice("0|no|false", cell) >= 0)) return TG_OK;
+    if (is_switch && cli_find_choice("1|yes|true", cell) < 0)
         return cli_fail(TG_INVALID, "%s takes true or false, not '%s'", column, cell);
     size_t bytes = strlen(flag->name) + strlen(cell) + 2;
     if (!(*out_argument = malloc(bytes))) return cli_fail_no_memory();

@@ -44,7 +44,7 @@ static double count_value(counter *self, int32_t cluster, const tg_node *node, i
     if (index == TG_NONE || self->last_cluster[index] == cluster) return 0;
     const tg_value_info *info = tg_graph_info(compiler->graph, tg_graph_storage(compiler->graph, value));
     const tg_tensor *tensor = &compiler->program->tensors.items[index];
-    double bytes = (double)tg_shape_bytes(&tensor->shape, tensor->type);
+    double bytes = (double)tg_tensor_bytes(tensor);
     bool is_new = self->last_cluster[index] == TG_NONE;
     if (is_new) self->layer_of[index] = layer;
     self->last_cluster[index] = cluster;

@@ -8,8 +8,7 @@
 #include "compiler/weight_precision.h"
 
 double tg_device_capacity(const tg_target *target) {
-    return (double)target->tile_count * (double)(target->tile_bytes - target->code_bytes) *
-           (1 - TG_WORKSPACE_SHARE);
+    return tg_device_bytes(target) * (1 - TG_WORKSPACE_SHARE);
 }
 
 void tg_node_set_stage(tg_graph *graph, tg_node *node, int32_t stage) {

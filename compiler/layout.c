@@ -8,6 +8,7 @@
 #include "base/message.h"
 #include "base/size.h"
 #include "base/sized.h"
+#include "base/text.h"
 
 tg_layout tg_layout_of(const tg_options *options) {
     return (tg_layout){.replicas = options->replicas,
@@ -54,18 +55,14 @@ tg_status tg_layout_apply(const tg_layout *layout, tg_options *options) {
     return TG_OK;
 }
 
-static bool texts_equal(const char *a, const char *b) {
-    return a == b || (a && b && strcmp(a, b) == 0);
-}
-
 bool tg_layout_equal(const tg_layout *a, const tg_layout *b) {
     return a->replicas == b->replicas && a->devices == b->devices &&
            a->tensor_parallel == b->tensor_parallel && a->chunks == b->chunks &&
            a->accumulate == b->accumulate && a->micro_batch == b->micro_batch &&
            a->recompute == b->recompute && a->shard == b->shard && a->offload == b->offload &&
            a->precision == b->precision && a->weight_precision == b->weight_precision &&
-           texts_equal(a->schedule, b->schedule) && texts_equal(a->split, b->split) &&
-           texts_equal(a->recompute_layers, b->recompute_layers);
+           tg_texts_equal(a->schedule, b->schedule) && tg_texts_equal(a->split, b->split) &&
+           tg_texts_equal(a->recompute_layers, b->recompute_layers);
 }
 
 tg_status tg_layout_keep(tg_layout *layout, tg_heap *heap) {

@@ -323,7 +323,7 @@ static tg_status map_all(mapper *self) {
 static bool has_hopeless_tensor(const tg_program *program) {
     double most_bytes = 16.0 * (double)program->target.tile_bytes * program->target.tile_count;
     for (const tg_tensor *tensor = program->tensors.items; tensor != TG_END(program->tensors); tensor++)
-        if ((double)tg_shape_bytes(&tensor->shape, tensor->type) > most_bytes) return true;
+        if ((double)tg_tensor_bytes(tensor) > most_bytes) return true;
     return false;
 }
 

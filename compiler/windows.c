@@ -59,8 +59,7 @@ typedef struct windower {
 } windower;
 
 static int64_t bytes_of(const windower *self, int32_t tensor) {
-    const tg_tensor *about = &self->program->tensors.items[tensor];
-    return tg_shape_bytes(&about->shape, about->type);
+    return tg_tensor_bytes(&self->program->tensors.items[tensor]);
 }
 
 bool tg_entry_ends_pair(const tg_program *program, const tg_instruction_list *list, int32_t entry) {

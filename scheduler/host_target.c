@@ -57,7 +57,7 @@ tg_status tg_target_resolve(const tg_machine_options *options, tg_target *out_ta
     tg_target host;
     TG_TRY(describe_host(options, isa, &host));
     *out_target = host;
-    if (is_named) TG_TRY(tg_target_load_on(&host, options->target, out_target));
+    if (is_named) TG_TRY(tg_target_load(&host, options->target, out_target));
     /* A checkpoint of f32 products leaves these rates to the CPU at hand, as a target file may. */
     if (out_target->is_host &&
         out_target->int16_flops + out_target->bf16_flops + out_target->amx_flops == 0) {

@@ -49,8 +49,8 @@ void tg_tensor_tile_bytes(const tg_program *program, int32_t tensor, int64_t *pe
         tg_mapping_add_room(&about->mapping, (int64_t)tg_dtype_bytes(about->type), per_tile);
 }
 
-void tg_instruction_tile_bytes(const tg_program *program, const tg_instruction *instruction,
-                               int64_t *per_tile) {
+static void workspace_tile_bytes(const tg_program *program, const tg_instruction *instruction,
+                                 int64_t *per_tile) {
     memset(per_tile, 0, (size_t)program->target.tile_count * sizeof *per_tile);
     if (instruction->kind != TG_INSTRUCTION_COMPUTE) return;
     const tg_compute_set *set = &program->sets.items[instruction->set];
@@ -99,7 +99,7 @@ int64_t tg_tensor_device_bytes(const tg_tensor *tensor) {
 int64_t tg_tensor_large_bytes(const tg_tensor *tensor) {
     /* Part of a block could be written only after the rest has been read. */
     enum { BLOCK_BYTES = 4096 };
-    return tensor->is_offloaded ? tg_round_up(tg_shape_bytes(&tensor->shape, tensor->type), BLOCK_BYTES) : 0;
+    return tensor->is_offloaded ? tg_round_up(tg_tensor_bytes(tensor), BLOCK_BYTES) : 0;
 }
 
 static void measure_tensor(planner *self, int32_t tensor) {
@@ -256,7 +256,7 @@ static int32_t count_uses(const tg_vertex_group *group, int32_t tensor) {
 
 static bool has_plain_room(const tg_tensor *tensor) {
     return tensor->is_transient && !tensor->is_view &&
-           tg_tensor_padded_bytes(tensor) == tg_shape_bytes(&tensor->shape, tensor->type);
+           tg_tensor_padded_bytes(tensor) == tg_tensor_bytes(tensor);
 }
 
 /* The tensor, dying at this time, whose room a new one can have; or TG_NONE. A store to a cache line that has
@@ -306,7 +306,7 @@ static tg_status plan_time(planner *self, const tg_liveness *liveness, int32_t t
     for (int32_t t = liveness->born[time]; t != TG_NONE; t = liveness->next_born[t])
         TG_TRY(place_tensor(self, liveness, time, device, t));
     if (self->kind != TG_MEMORY_DEVICES && instruction->kind == TG_INSTRUCTION_COMPUTE) {
-        tg_instruction_tile_bytes(self->program, instruction, self->sizes);
+        workspace_tile_bytes(self->program, instruction, self->sizes);
         TG_TRY(place(self, device, TOP, 1, &plan->workspace_offsets[time]));
         TG_TRY(vacate(self, device, &plan->workspace_offsets[time]));
     }

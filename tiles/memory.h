@@ -34,13 +34,10 @@ int64_t tg_tensor_padded_bytes(const tg_tensor *tensor);
 int64_t tg_tensor_device_bytes(const tg_tensor *tensor);
 /* The room that one slot of it takes in the device's large memory. */
 int64_t tg_tensor_large_bytes(const tg_tensor *tensor);
-/* Both overwrite per_tile with exact bytes: of one slot of a tensor, and of the workspace that an instruction
- * needs.
- */
+/* Overwrites per_tile with the exact bytes of one slot of a tensor. */
 void tg_tensor_tile_bytes(const tg_program *program, int32_t tensor, int64_t *per_tile);
-void tg_instruction_tile_bytes(const tg_program *program, const tg_instruction *instruction,
-                               int64_t *per_tile);
-/* The same for one tile, as an arena counts them: with the padding that alignment adds. */
+/* On one tile, of a slot and of the workspace that an instruction needs, as an arena counts them: with the
+ * padding that alignment adds. */
 int64_t tg_tensor_bytes_on(const tg_program *program, int32_t tensor, int32_t tile);
 int64_t tg_instruction_bytes_on(const tg_program *program, const tg_instruction *instruction, int32_t tile);
 

@@ -8,6 +8,7 @@
 
 #include "base/alloc.h"
 #include "base/channel.h"
+#include "base/shape.h"
 #include "tegula/vertex.h"
 #include "tiles/cost.h"
 #include "tiles/mapping.h"
@@ -34,6 +35,11 @@ typedef struct tg_tensor {
     /* A stashed tensor has several copies; a call's frame says which one its slot class uses. */
     int32_t slot_count, slot_class;
 } tg_tensor;
+
+/* Of one slot, dense and without padding. */
+static inline int64_t tg_tensor_bytes(const tg_tensor *tensor) {
+    return tg_shape_bytes(&tensor->shape, tensor->type);
+}
 
 typedef struct tg_operand {
     int32_t tensor; /* TG_NONE: a block that exists only while the vertex runs */

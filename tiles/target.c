@@ -309,7 +309,7 @@ static tg_status read_target(const tg_target *host, json_t *root, tg_target *out
     return TG_OK;
 }
 
-tg_status tg_target_load_on(const tg_target *host, const char *name, tg_target *out_target) {
+tg_status tg_target_load(const tg_target *host, const char *name, tg_target *out_target) {
     const tg_preset *preset = find_preset(name);
     const char *text = name[0] == '{' ? name : NULL;
     if (preset) text = preset->json;

@@ -74,13 +74,15 @@ typedef struct tg_host {
     int32_t vector_width; /* f32 values in a register; at least 4 are assumed */
 } tg_host;
 
+/* The tiles' memory of one device, less their code. */
+static inline double tg_device_bytes(const tg_target *target) {
+    return (double)target->tile_count * (double)(target->tile_bytes - target->code_bytes);
+}
+
 void tg_target_from_host(const tg_host *host, tg_target *out_target);
 /* A preset's name, a JSON file, or such a file's text. `host` is what "base": "host" stands for, or NULL. */
-tg_status tg_target_load_on(const tg_target *host, const char *name, tg_target *out_target);
-static inline tg_status tg_target_load(const char *name, tg_target *out_target) {
-    return tg_target_load_on(NULL, name, out_target);
-}
-/* The file, text or name that tg_target_load_on takes, as an object of today's version that may be amended.
+tg_status tg_target_load(const tg_target *host, const char *name, tg_target *out_target);
+/* The file, text or name that tg_target_load takes, as an object of today's version that may be amended.
  */
 tg_status tg_target_source(const char *name, struct json_t **out_root);
 /* What tg_target_load would make this target of, exactly; NULL if memory runs out. */

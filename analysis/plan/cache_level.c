@@ -32,11 +32,6 @@ static double marked_until(const walker *self, int32_t time) {
     return bytes;
 }
 
-static int64_t bytes_of(const walker *self, int32_t tensor) {
-    const tg_tensor *about = &self->program->tensors.items[tensor];
-    return tg_shape_bytes(&about->shape, about->type);
-}
-
 /* The marks that stand for a tensor's memory. */
 typedef struct marks {
     int32_t *times;
@@ -48,12 +43,12 @@ static marks marks_of(const walker *self, int32_t tensor) {
     const tg_tensor *about = &self->program->tensors.items[tensor];
     double copies = (double)(self->program->replica_count * tg_max(about->slot_count, 1));
     if (!about->is_transient)
-        return (marks){&self->tensor_marks[tensor], 1, copies * (double)bytes_of(self, tensor)};
+        return (marks){&self->tensor_marks[tensor], 1, copies * (double)tg_tensor_bytes(about)};
     const tg_arena_plan *arena = &self->plan->arenas[about->device];
     int64_t piece = (arena->bytes - arena->always_live_bytes) / PIECES + 1;
     int64_t offset = tg_max(self->plan->tensor_offsets[tensor][0] - arena->always_live_bytes, 0);
     return (marks){&self->piece_marks[(int64_t)about->device * PIECES + offset / piece],
-                   (offset + tg_max(bytes_of(self, tensor) - 1, 0)) / piece - offset / piece + 1,
+                   (offset + tg_max(tg_tensor_bytes(about) - 1, 0)) / piece - offset / piece + 1,
                    copies * (double)piece};
 }
 
@@ -85,7 +80,7 @@ static void classify_tensor(const walker *self, int32_t tensor, int32_t operand,
 static void count_bytes(void *context, int32_t tensor, tg_access access) {
     (void)access;
     walker *self = context;
-    self->instruction_bytes += (double)bytes_of(self, tensor);
+    self->instruction_bytes += (double)tg_tensor_bytes(&self->program->tensors.items[tensor]);
 }
 
 static void mark(void *context, int32_t tensor, tg_access access) {

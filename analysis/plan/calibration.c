@@ -67,13 +67,13 @@ static tg_fault copy_bytes(const tg_vertex *vertex) {
 static void describe_copy(const calibrator *self, const tg_instruction *instruction, sample *out) {
     static tg_call call = {"copy", copy_bytes, NULL, COPY_OPERANDS, .operands = {0, 1}};
     const tg_tensor *tensor = &self->program->tensors.items[instruction->tensor];
-    int64_t bytes = tg_shape_bytes(&tensor->shape, tensor->type);
+    int64_t bytes = tg_tensor_bytes(tensor);
     if (instruction->kind == TG_INSTRUCTION_COLLECTIVE) {
         /* It costs about a copy of its larger end, and taking a view costs nothing. */
         const tg_tensor *other = &self->program->tensors.items[instruction->destination];
         bool is_free =
             other->is_view && self->program->channels.items[instruction->channel].route == TG_ROUTE_SHARD;
-        bytes = is_free ? 1 : tg_max(bytes, tg_shape_bytes(&other->shape, other->type));
+        bytes = is_free ? 1 : tg_max(bytes, tg_tensor_bytes(other));
     }
     tg_shape shape = TG_SHAPE(tg_ceil_div(bytes, sizeof(float)));
     tg_blocks blocks = tg_blocks_spread(&shape, COPY_ITEM_BYTES / sizeof(float), 0, TG_MAX_TILES);
@@ -324,9 +324,10 @@ static tg_status find_yardsticks(calibrator *self, tg_yardsticks *out) {
     return tg_timing_cache_put(&self->cache, handoff_key, out->handoff_seconds, out->handoff_seconds);
 }
 
-tg_status tg_calibration_time_steps(const tg_compilation *compiled, const tg_instruction_site *sites,
-                                    int32_t core_count, const tg_plan_options *options,
-                                    tg_instruction_timing *out_timings, tg_yardsticks *out_yardsticks) {
+tg_status tg_calibration_time_instructions(const tg_compilation *compiled, const tg_instruction_site *sites,
+                                           int32_t core_count, const tg_plan_options *options,
+                                           tg_instruction_timing *out_timings,
+                                           tg_yardsticks *out_yardsticks) {
     calibrator self = {.compiled = compiled, .program = &compiled->program, .core_count = core_count};
     tg_status status = set_up(&self, options);
     if (status == TG_OK) list_kinds(&self, sites, out_timings);

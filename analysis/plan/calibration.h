@@ -22,8 +22,8 @@ typedef struct tg_yardsticks {
 } tg_yardsticks;
 
 /* Fills a table by instruction that starts as zeros. */
-tg_status tg_calibration_time_steps(const tg_compilation *compiled, const tg_instruction_site *sites,
-                                    int32_t core_count, const tg_plan_options *options,
-                                    tg_instruction_timing *out_timings, tg_yardsticks *out_yardsticks);
+tg_status tg_calibration_time_instructions(const tg_compilation *compiled, const tg_instruction_site *sites,
+                                           int32_t core_count, const tg_plan_options *options,
+                                           tg_instruction_timing *out_timings, tg_yardsticks *out_yardsticks);
 
 #endif

@@ -7,7 +7,7 @@
 #include "tegula/topology.h"
 
 /* The host's part in a step and in a call, in the time that it takes to read the clock. */
-enum { INSTRUCTION_CLOCK_READS = 5, CALL_CLOCK_READS = 4 };
+enum { STEP_CLOCK_READS = 5, CALL_CLOCK_READS = 4 };
 /* As the pool has them: it shares no instruction below the first, and no program that gains less than the
  * second. */
 static const double SHORTEST_SHARED_SECONDS = 2e-6, SHORTEST_SHARED_PROGRAM_SECONDS = 4e-6;
@@ -80,7 +80,7 @@ tg_status tg_cores_price(const tg_compilation *compiled, const tg_instruction_si
     TG_TEMPORARY tg_instruction_timing *timings = TG_NEW(tg_instruction_timing, program->instructions.count);
     if (!timings) return TG_NO_MEMORY;
     tg_yardsticks yardsticks = {0};
-    TG_TRY(tg_calibration_time_steps(compiled, sites, cores->of_node, options, timings, &yardsticks));
+    TG_TRY(tg_calibration_time_instructions(compiled, sites, cores->of_node, options, timings, &yardsticks));
     double total = 0;
     for (int32_t s = 0; s < program->instructions.count; s++)
         total +=
@@ -92,6 +92,6 @@ tg_status tg_cores_price(const tg_compilation *compiled, const tg_instruction_si
             price_on_cores(&program->instructions.items[s], &used, &timings[s], yardsticks.handoff_seconds,
                            &out_prices[s]);
     *out_loop_seconds =
-        yardsticks.clock_seconds * (INSTRUCTION_CLOCK_READS + CALL_CLOCK_READS / (double)options->iterations);
+        yardsticks.clock_seconds * (STEP_CLOCK_READS + CALL_CLOCK_READS / (double)options->iterations);
     return TG_OK;
 }

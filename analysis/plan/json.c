@@ -7,8 +7,9 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "compiler/layout.h"
+#include "scheduler/pipeline/schedule.h"
 
-enum { PLAN_VERSION = 1, COSTS_VERSION = 1, SCALING_DOUBLINGS = 9, DIGITS = 9 };
+enum { PLAN_VERSION = 1, SCALING_DOUBLINGS = 9, DIGITS = 9 };
 
 typedef json_t *(*describer)(const tg_plan *plan, int32_t index);
 
@@ -186,8 +187,9 @@ static tg_status write_json(FILE *file, void *object) {
 tg_status tg_plan_write_costs(const tg_plan *plan, bool per_layer, const char *path) {
     TG_REQUIRE(plan);
     TG_REQUIRE(path);
-    json_auto_t *object = json_pack("{s:i, s:o}", "version", COSTS_VERSION, per_layer ? "layers" : "stages",
-                                    per_layer ? list_of(plan, layer_cost, 0, plan->summary.layer_count)
-                                              : list_of(plan, stage_cost, 0, plan->summary.stage_count));
+    json_auto_t *object =
+        json_pack("{s:i, s:o}", "version", TG_COSTS_VERSION, per_layer ? "layers" : "stages",
+                  per_layer ? list_of(plan, layer_cost, 0, plan->summary.layer_count)
+                            : list_of(plan, stage_cost, 0, plan->summary.stage_count));
     return object ? tg_file_replace(path, write_json, object) : fail_to_describe();
 }

@@ -7,6 +7,7 @@
 #include "base/median.h"
 #include "base/number.h"
 #include "base/size.h"
+#include "compiler/fused_kernel.h"
 #include "runtime/engine/vertex.h"
 #include "scheduler/pool/pool.h"
 
@@ -102,8 +103,8 @@ static void view_operands(const tg_probe *probe, int64_t vertex, int32_t core, i
 /* NaN after a fault. */
 static double time_vertex(const tg_probe *probe, const tg_view *views, void *scratch) {
     const tg_vertex_group *group = probe->specimen->group;
-    const tg_view *operands[TG_MAX_OPERANDS][TG_MAX_CALL_OPERANDS];
-    tg_vertex calls[TG_MAX_OPERANDS];
+    const tg_view *operands[TG_MAX_CALLS][TG_MAX_CALL_OPERANDS];
+    tg_vertex calls[TG_MAX_CALLS];
     for (int32_t c = 0; c < group->call_count; c++)
         calls[c] = tg_call_vertex(&(tg_instance){.frame = &(tg_frame){0}}, &group->calls[c], 0, views,
                                   scratch, operands[c]);

@@ -152,7 +152,7 @@ static double sums_seconds(const tg_plan *plan, const tg_placed_job *job, int32_
     for (const tg_store *store = compiled->stores.items; store != TG_END(compiled->stores); store++) {
         const tg_tensor *tensor = &program->tensors.items[store->tensor];
         if (store->slot || store->is_copy || !store->changes || tensor->device != device) continue;
-        double bytes = (double)tg_shape_bytes(&tensor->shape, tensor->type) * (replicas - 1) / replicas;
+        double bytes = (double)tg_tensor_bytes(tensor) * (replicas - 1) / replicas;
         tg_traffic traffic = {TG_AMONG_REPLICAS, .peer_count = replicas, .stride = 1, .phase_count = 1,
                               .bytes = bytes};
         tg_passage passage = tg_network_time(&program->target, job, &traffic);

@@ -34,8 +34,7 @@ tg_kernel_demand tg_kernel_demand_of(const tg_target *target, const tg_compute_s
 }
 
 static double tensor_bytes(const tg_program *program, int32_t index) {
-    const tg_tensor *tensor = &program->tensors.items[index];
-    return (double)tg_shape_bytes(&tensor->shape, tensor->type);
+    return (double)tg_tensor_bytes(&program->tensors.items[index]);
 }
 
 static void describe_send(const lister *self, const tg_instruction *instruction,

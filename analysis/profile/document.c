@@ -5,6 +5,7 @@
 #include "analysis/profile/scenario.h"
 #include "base/json.h"
 #include "compiler/layout.h"
+#include "scheduler/pipeline/schedule.h"
 
 /* More pieces of work than this are left to trace.json. */
 enum { MOST_SHOWN_EVENTS = 40000 };
@@ -257,6 +258,6 @@ json_t *tg_profile_costs(const tg_profile *profile) {
             entry = tg_json_with(entry, "cut", json_false());
         list = tg_json_append(list, entry);
     }
-    return json_pack("{s:i, s:s, s:b, s:o}", "version", 1, "unit", "ms", "measured",
+    return json_pack("{s:i, s:s, s:b, s:o}", "version", TG_COSTS_VERSION, "unit", "ms", "measured",
                      tg_profile_is_measured(profile), profile->has_layers ? "layers" : "stages", list);
 }

@@ -245,7 +245,7 @@ static tg_status measure(meter *self) {
     self->device_seconds = TG_HEAP_NEW(&self->heap, double, cost_count);
     self->core_seconds = TG_HEAP_NEW(&self->heap, double, cost_count);
     if (!self->device_seconds || !self->core_seconds) return TG_NO_MEMORY;
-    profile->parts = TG_HEAP_NEW(&profile->heap, tg_parts, profile->track_count);
+    profile->parts = TG_HEAP_NEW(&profile->heap, tg_step_parts, profile->track_count);
     recording->charts = TG_HEAP_NEW(&profile->heap, tg_chart, recording->step_count);
     self->edges = TG_HEAP_NEW(&self->heap, edge, 2 * recording->event_count);
     self->shares = TG_HEAP_NEW(&self->heap, double, recording->event_count);

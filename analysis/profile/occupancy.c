@@ -77,7 +77,7 @@ static tg_status measure_tensors(const tg_plan *plan, stage_memory *stages, devi
     for (const int32_t *t = plan->compiled->stashes.items; t != TG_END(plan->compiled->stashes); t++) {
         const tg_tensor *tensor = &program->tensors.items[*t];
         if (tensor->is_transient || tensor->is_offloaded || tensor->slot_count == 0) continue;
-        double bytes = (double)tg_shape_bytes(&tensor->shape, tensor->type);
+        double bytes = (double)tg_tensor_bytes(tensor);
         stages[stage_of[*t]].stashes[tensor->slot_class] += bytes;
         devices[tensor->device].slots += bytes * tensor->slot_count;
     }

@@ -32,9 +32,9 @@ static tg_status list_activities(tg_profile *profile, const tg_plan *plan) {
         const tg_instruction_site *site = &plan->sites[s];
         tg_instruction_kind kind = program->instructions.items[s].kind;
         if (site->runs == 0) continue;
-        tg_part part = kind == TG_INSTRUCTION_COMPUTE     ? TG_PART_COMPUTE
-                       : kind == TG_INSTRUCTION_HOST_CALL ? TG_PART_HOST
-                                                          : TG_PART_TRANSFER;
+        tg_step_part part = kind == TG_INSTRUCTION_COMPUTE     ? TG_PART_COMPUTE
+                            : kind == TG_INSTRUCTION_HOST_CALL ? TG_PART_HOST
+                                                               : TG_PART_TRANSFER;
         profile->activities[s] = (tg_activity){tg_profile_text(profile, site->name),
                                                part,
                                                site->is_recomputation ? TG_BAR_REPLAY : kinds[site->phase],

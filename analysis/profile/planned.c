@@ -23,11 +23,11 @@ static void take_parts(tg_profile *profile, const tg_plan *plan) {
     profile->step_seconds = plan->summary.step_seconds;
     for (int32_t t = 0; t < profile->track_count; t++) {
         const tg_plan_time *time = &plan->devices[t % profile->shape.devices].time;
-        profile->parts[t] = (tg_parts){{[TG_PART_COMPUTE] = time->compute + time->sync,
-                                        [TG_PART_EXCHANGE] = time->exchange,
-                                        [TG_PART_TRANSFER] = time->link,
-                                        [TG_PART_HOST] = time->host,
-                                        [TG_PART_WAITING] = time->bubble}};
+        profile->parts[t] = (tg_step_parts){{[TG_PART_COMPUTE] = time->compute + time->sync,
+                                             [TG_PART_EXCHANGE] = time->exchange,
+                                             [TG_PART_TRANSFER] = time->link,
+                                             [TG_PART_HOST] = time->host,
+                                             [TG_PART_WAITING] = time->bubble}};
     }
 }
 
@@ -80,8 +80,7 @@ static tg_status take_memory(tg_profile *profile, const tg_plan *plan, int32_t d
     const tg_program *program = &plan->compiled->program;
     for (const tg_tensor *tensor = program->tensors.items; tensor != TG_END(program->tensors); tensor++)
         if (tensor->is_offloaded && tensor->device == device)
-            memory->offloaded_bytes +=
-                tg_max(tensor->slot_count, 1) * tg_shape_bytes(&tensor->shape, tensor->type);
+            memory->offloaded_bytes += tg_max(tensor->slot_count, 1) * tg_tensor_bytes(tensor);
     memory->peak = plan->peak_buffers[device];
     for (tg_plan_buffer *buffer = memory->peak.items; buffer != TG_END(memory->peak); buffer++) {
         buffer->name = tg_profile_text(profile, buffer->name);
@@ -93,7 +92,7 @@ static tg_status take_memory(tg_profile *profile, const tg_plan *plan, int32_t d
 
 tg_status tg_profile_take_plan(tg_profile *profile, const tg_plan *plan) {
     profile->fits = plan->summary.fits;
-    profile->parts = TG_HEAP_NEW(&profile->heap, tg_parts, profile->track_count);
+    profile->parts = TG_HEAP_NEW(&profile->heap, tg_step_parts, profile->track_count);
     profile->memory = TG_HEAP_NEW(&profile->heap, tg_profile_memory, profile->shape.devices);
     if (!profile->parts || !profile->memory) return TG_NO_MEMORY;
     take_costs(profile, plan);

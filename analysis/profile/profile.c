@@ -232,7 +232,7 @@ tg_status tg_profile_from_schedule(const char *name, const tg_schedule *schedule
     profile->schedule_name = tg_profile_text(profile, name);
     profile->layers = TG_HEAP_NEW(&profile->heap, tg_profile_layer, profile->layer_count);
     profile->stages = TG_HEAP_NEW(&profile->heap, tg_profile_stage, shape.stages);
-    profile->parts = TG_HEAP_NEW(&profile->heap, tg_parts, shape.devices);
+    profile->parts = TG_HEAP_NEW(&profile->heap, tg_step_parts, shape.devices);
     if (!profile->schedule_name || !profile->layers || !profile->stages || !profile->parts)
         return TG_NO_MEMORY;
     for (int32_t s = 0; s < shape.stages; s++)

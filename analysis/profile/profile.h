@@ -17,7 +17,7 @@
 enum { TG_PROFILE_VERSION = 1 };
 
 /* What a device is doing, or is held up by. */
-typedef enum tg_part {
+typedef enum tg_step_part {
     TG_PART_COMPUTE,
     TG_PART_EXCHANGE, /* between its tiles */
     TG_PART_TRANSFER, /* to or from another device, or a stream */
@@ -25,11 +25,11 @@ typedef enum tg_part {
     TG_PART_HOST,
     TG_PART_WAITING,
     TG_PART_COUNT
-} tg_part;
+} tg_step_part;
 
-typedef struct tg_parts {
+typedef struct tg_step_parts {
     double seconds[TG_PART_COUNT];
-} tg_parts;
+} tg_step_parts;
 
 /* A device's time, by kind of bar: for one micro-batch, but an update's for a step. A backward bar is its two
  * gradients, and has no time of its own. */
@@ -53,14 +53,14 @@ typedef struct tg_profile_stage {
     tg_times transfers;
 } tg_profile_stage;
 
-/* What a step of the program is. */
+/* What an instruction of the program is. */
 typedef struct tg_activity {
-    const char *name; /* NULL for a step that does no work */
-    tg_part part;
+    const char *name; /* NULL for one that does no work */
+    tg_step_part part;
     tg_bar_kind kind;
     int32_t device, stage, layer; /* a transfer has no layer */
     bool receives;
-    int32_t call; /* of a call step: its place among the profile's calls */
+    int32_t call; /* of a call: its place among the profile's calls */
 } tg_activity;
 
 /* An event of the trace, on the first rank's clock. */
@@ -111,8 +111,7 @@ struct tg_profile {
     const char *schedule_name, *target_name;
     tg_target target;
     tg_schedule_shape shape;
-    int32_t
-        replica_count; /* times the members of a tensor-parallel group, each of which has its own tracks */
+    int32_t replica_count; /* times the members of a tensor-parallel group, which each have tracks */
     int64_t micro_batch;
     bool trains, recomputes;
     bool updates_together; /* no device's update starts before all have finished their actions */
@@ -128,7 +127,7 @@ struct tg_profile {
     /* Measured if there is a recording. */
     double step_seconds;
     double data_seconds, host_seconds; /* in which all devices stand still */
-    tg_parts *parts;                   /* by track */
+    tg_step_parts *parts;              /* by track */
     int32_t track_count;
     double peak_flops;        /* of a core, or a lane */
     double flops, lane_count; /* of a step, and the cores or lanes that it has, in the whole job */
@@ -166,7 +165,7 @@ static inline const tg_bar *tg_event_call(const tg_profile *profile, const tg_tr
 }
 
 /* The devices' mean, and its waiting as a share of the time in which the host does not hold them up. */
-tg_parts tg_profile_mean_parts(const tg_profile *profile);
+tg_step_parts tg_profile_mean_parts(const tg_profile *profile);
 double tg_profile_idle_share(const tg_profile *profile);
 
 /* A copy in the profile's heap that is UTF-8, with no control characters. NULL stands for "". */

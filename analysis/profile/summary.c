@@ -25,8 +25,8 @@ tg_figure tg_bytes_text(int64_t bytes) {
     return figure;
 }
 
-tg_parts tg_profile_mean_parts(const tg_profile *profile) {
-    tg_parts mean = {0};
+tg_step_parts tg_profile_mean_parts(const tg_profile *profile) {
+    tg_step_parts mean = {0};
     for (int32_t t = 0; t < profile->track_count; t++)
         for (int part = 0; part < TG_PART_COUNT; part++)
             mean.seconds[part] += profile->parts[t].seconds[part] / profile->track_count;
@@ -47,7 +47,7 @@ double tg_profile_idle_share(const tg_profile *profile) {
 static void tell_parts(tg_profile *profile) {
     static const char *const names[TG_PART_COUNT] = {"compute",          "exchange", "transfer",
                                                      "waiting for data", "host",     "waiting"};
-    tg_parts mean = tg_profile_mean_parts(profile);
+    tg_step_parts mean = tg_profile_mean_parts(profile);
     const char *separator = ":";
     ADD(profile, "a step takes %s, %s", tg_time_text(profile->step_seconds).text,
         tg_profile_is_measured(profile) ? "measured" : "modelled");

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "analysis/search/savings.h"
+#include "base/text.h"
 #include "compiler/layout.h"
 #include "scheduler/pipeline/schedule.h"
 
@@ -29,12 +30,8 @@ static bool have_same_mesh(const tg_layout *a, const tg_layout *b) {
     return a->replicas == b->replicas && a->devices == b->devices && a->tensor_parallel == b->tensor_parallel;
 }
 
-static bool texts_equal(const char *a, const char *b) {
-    return a == b || (a && b && strcmp(a, b) == 0);
-}
-
 static bool have_same_schedule(const tg_layout *a, const tg_layout *b) {
-    return a->chunks == b->chunks && texts_equal(a->schedule, b->schedule);
+    return a->chunks == b->chunks && tg_texts_equal(a->schedule, b->schedule);
 }
 
 static bool has_transfers_of(const tg_layout *layout, const tg_layout *other) {
@@ -42,7 +39,7 @@ static bool has_transfers_of(const tg_layout *layout, const tg_layout *other) {
            !(tg_savings_that_relieve(tg_savings_of(other)) & tg_savings_of(layout));
 }
 
-tg_scales tg_scales_between(const tg_layout *from, const tg_layout *to) {
+static tg_scales scales_between(const tg_layout *from, const tg_layout *to) {
     double rows = from->micro_batch > 0 ? (double)to->micro_batch / (double)from->micro_batch : 1;
     double share = (double)from->tensor_parallel / to->tensor_parallel;
     return (tg_scales){.time = rows * share,
@@ -55,7 +52,7 @@ tg_scales tg_scales_between(const tg_layout *from, const tg_layout *to) {
 
 /* Higher for layouts that have more in common, with sizes counting most. */
 static double likeness_of(const tg_layout *layout, const tg_layout *other) {
-    tg_scales scales = tg_scales_between(other, layout);
+    tg_scales scales = scales_between(other, layout);
     double distance = fabs(log2(scales.activations / scales.parameters)) + fabs(log2(scales.parameters));
     return 1000 * have_same_sizes(layout, other) - 100 * distance -
            8 * __builtin_popcount(tg_savings_of(layout) ^ tg_savings_of(other)) +
@@ -72,7 +69,7 @@ static void offer(tg_nearest *nearest, const tg_trial *trial, double likeness) {
  * transfers. */
 static double least_work_by(const tg_trial *trial, const tg_layout *layout) {
     const tg_layout *tried = &trial->layout;
-    tg_scales scales = tg_scales_between(tried, layout);
+    tg_scales scales = scales_between(tried, layout);
     double work = tg_work_times_total(&trial->total.times, false) * scales.time;
     double growth = fmax(scales.time / scales.parameters, 1) * fmax(scales.parameters, 1);
     if (scales.parameters > 1 || !has_transfers_of(layout, tried)) work *= trial->compute_share;
@@ -84,7 +81,7 @@ static double least_work_by(const tg_trial *trial, const tg_layout *layout) {
 /* Automatic cuts that memory has not moved stay where they are when more is saved. */
 static bool shows_cuts(const tg_trial *trial, const tg_layout *layout) {
     const tg_layout *tried = &trial->layout;
-    if (tried->devices != layout->devices || !texts_equal(tried->split, layout->split)) return false;
+    if (tried->devices != layout->devices || !tg_texts_equal(tried->split, layout->split)) return false;
     return tried->split || tg_layout_equal(tried, layout) ||
            (!trial->cuts_are_forced && have_same_sizes(layout, tried) &&
             !(tg_savings_of(tried) & ~tg_savings_of(layout)));
@@ -118,7 +115,7 @@ void tg_estimate_learn(tg_estimate *estimate, const tg_layout *layout, const tg_
 
 static tg_scales scales_for(const tg_estimate *estimate, const tg_layout *layout) {
     const tg_trial *trial = estimate->costs.trial;
-    tg_scales scales = tg_scales_between(&trial->layout, layout);
+    tg_scales scales = scales_between(&trial->layout, layout);
     double work = tg_work_times_total(&trial->total.times, false);
     if (trial->outcome == TG_PLANNED && have_same_sizes(layout, &trial->layout))
         scales.time = has_transfers_of(layout, &trial->layout) ? 1 : trial->compute_share;
@@ -150,7 +147,7 @@ static double missed_bytes(const tg_estimate *estimate, const tg_layout *layout,
     if (missed < 0) return missed * fmin(estimate->forecast.bytes / trial->forecast.bytes, 1);
     /* Much of it may then be unevenness, which shrinks with what is held. */
     if (trial->fullness >= FAR_TOO_FULL) missed = fmax(missed - UNEVENNESS * trial->forecast.bytes, 0);
-    tg_scales scales = tg_scales_between(tried, layout);
+    tg_scales scales = scales_between(tried, layout);
     missed *= fmin(scales.activations, 1) * fmin(scales.weight_bytes, 1);
     unsigned differing = tg_savings_of(layout) ^ tg_savings_of(tried);
     if (!have_same_sizes(layout, tried) || differing & TG_SAVING_RECOMPUTE) return DISSIMILAR_SHARE * missed;
@@ -230,7 +227,7 @@ static tg_status simulate(tg_estimate *estimate, tg_scenario *scenario, const tg
     int32_t stage_count = tg_schedule_stage_count(scenario->schedule);
     TG_TEMPORARY int32_t *spare = TG_NEW(int32_t, stage_count + 1);
     if (!spare) return TG_NO_MEMORY;
-    bool is_searched = texts_equal(scenario->layout->schedule, "auto");
+    bool is_searched = tg_texts_equal(scenario->layout->schedule, "auto");
     if (!(scenario->first_layers = known_cuts(estimate, scenario->layout, terms, stage_count))) {
         TG_TRY(forecast_best_cuts(estimate, scenario, terms, spare));
         if (!is_searched) return TG_OK;

@@ -60,6 +60,4 @@ typedef struct tg_forecast_terms {
 tg_status tg_estimate_forecast(tg_estimate *estimate, const tg_layout *layout,
                                const tg_forecast_terms *terms);
 
-tg_scales tg_scales_between(const tg_layout *from, const tg_layout *to);
-
 #endif

@@ -8,7 +8,7 @@
 #include "scheduler/pipeline/partition.h"
 #include "scheduler/pipeline/schedule.h"
 
-void tg_work_times_add(tg_work_times *sum, const tg_work_times *times) {
+static void add_times(tg_work_times *sum, const tg_work_times *times) {
     sum->forward += times->forward;
     sum->input_gradient += times->input_gradient;
     sum->weight_gradient += times->weight_gradient;
@@ -27,7 +27,7 @@ static bool saves(const tg_scenario *scenario, unsigned saving) {
 static tg_chain_layer merge(const tg_layer_chain *chain, int32_t first, int32_t end) {
     tg_chain_layer sum = {.cut_bytes = first > 0 ? chain->layers[first - 1].cut_bytes : INFINITY};
     for (const tg_chain_layer *layer = chain->layers + first; layer < chain->layers + end; layer++) {
-        tg_work_times_add(&sum.times, &layer->times);
+        add_times(&sum.times, &layer->times);
         sum.link = layer->link;
         sum.cut_bytes = fmin(sum.cut_bytes, layer->cut_bytes > 0 ? layer->cut_bytes : INFINITY);
         sum.kept += layer->kept * layer->demand.stash_bytes;
@@ -153,7 +153,7 @@ static tg_chain_layer stage_of(const tg_scenario *scenario, int32_t stage) {
     const tg_layer_chain *chain = scenario->chain;
     tg_chain_layer merged = merge(chain, scenario->first_layers[stage], scenario->first_layers[stage + 1]);
     if (chain->transfers) {
-        tg_work_times_add(&merged.times, &chain->transfers[stage]);
+        add_times(&merged.times, &chain->transfers[stage]);
         return merged;
     }
     int32_t first = scenario->first_layers[stage];
@@ -226,7 +226,7 @@ static double held_by(const tg_scenario *scenario, int32_t stage) {
 
 static void even_out(tg_chain_layer *stages, int32_t count) {
     tg_work_times sum = {0};
-    for (int32_t s = 0; s < count; s++) tg_work_times_add(&sum, &stages[s].times);
+    for (int32_t s = 0; s < count; s++) add_times(&sum, &stages[s].times);
     for (int32_t s = 0; s < count; s++)
         stages[s].times =
             (tg_work_times){sum.forward / count, sum.input_gradient / count, sum.weight_gradient / count,
@@ -335,16 +335,13 @@ tg_status tg_scenario_cut(const tg_scenario *scenario, int32_t stage_count, doub
     double *lasting = delays + count;
     double *stashed = lasting + count;
     double *multipliers = stashed + count;
-    double common = INFINITY;
     for (int32_t l = 0; l < count; l++) {
         times[l] = tg_work_times_total(&layers[l].times, saves(scenario, TG_SAVING_RECOMPUTE));
         delays[l] = l + 1 < count && layers[l + 1].can_start_stage ? layers[l].link : INFINITY;
         lasting[l] = lasting_bytes(scenario, &layers[l].demand);
         stashed[l] = layers[l].demand.stash_bytes;
-        common = fmin(common, delays[l]);
     }
-    /* The delay that every cut has would only push work to the two end stages. */
-    for (int32_t l = 0; l < count && common < INFINITY; l++) delays[l] -= common;
+    tg_delays_to_cut_times(count, delays);
     if (!isinf(device_bytes)) weigh_stashes(scenario, stage_count, multipliers);
     double limit = isinf(device_bytes) ? 0 : fmax(device_bytes, 1) * scenario->layout->devices / stage_count;
     return tg_chain_partition(&(tg_chain){count, times, delays, limit, lasting, stashed, multipliers},

@@ -13,7 +13,6 @@ typedef struct tg_work_times {
     double update; /* in a step */
 } tg_work_times;
 
-void tg_work_times_add(tg_work_times *sum, const tg_work_times *times);
 /* For one micro-batch. */
 double tg_work_times_total(const tg_work_times *times, bool recomputes);
 

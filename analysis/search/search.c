@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/text.h"
 #include "compiler/layout.h"
 #include "tegula/activity.h"
 
@@ -24,7 +25,7 @@ enum { MOST_REFUSALS = 3, MOST_LAST_RESORTS = 2 };
 
 static double rank_of(const tg_searcher *self, const tg_candidate *candidate) {
     const tg_layout *layout = &candidate->layout;
-    bool is_searched = layout->schedule && strcmp(layout->schedule, "auto") == 0;
+    bool is_searched = tg_texts_equal(layout->schedule, "auto");
     double rank = candidate->seconds * (1 + PLAINNESS * ((candidate->first_layers != NULL) + is_searched) +
                                         THRIFT * __builtin_popcount(tg_savings_of(layout)));
     return self->goal.prefers_few_devices ? (double)tg_layout_device_count(layout) + rank / (1 + rank) : rank;

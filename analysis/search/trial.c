@@ -13,10 +13,6 @@
  * product of a block is not. */
 static const double LEAST_REPLAYED = 0.6;
 
-double tg_device_bytes(const tg_target *target) {
-    return (double)target->tile_count * (double)(target->tile_bytes - target->code_bytes);
-}
-
 bool tg_can_start_stage(const tg_compilation *compiled, int32_t layer) {
     const tg_layer_cost *layers = compiled->layers.items;
     const char *name = layers[layer].name;

@@ -56,8 +56,6 @@ tg_status tg_trial_plan(tg_trial *trial, const tg_plan_options *options);
 /* In their place, for a layout that has been planned already. */
 tg_status tg_trial_take_plan(tg_trial *trial, const tg_plan *plan);
 
-/* The tiles' memory of one device. */
-double tg_device_bytes(const tg_target *target);
 /* Whether a split would find this layer by its name. */
 bool tg_can_start_stage(const tg_compilation *compiled, int32_t layer);
 

@@ -109,7 +109,7 @@ static tg_plan_buffer buffer_of(const tg_footprint *footprint, int32_t index) {
                             .name = tensor->name,
                             .copies = copies,
                             .is_always_live = !tensor->is_transient,
-                            .device_bytes = copies * tg_shape_bytes(&tensor->shape, tensor->type),
+                            .device_bytes = copies * tg_tensor_bytes(tensor),
                             .tile_bytes = copies * on_tile};
 }
 

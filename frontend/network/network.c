@@ -76,15 +76,6 @@ static void chain(tg_network *network, int32_t value) {
     *bucket = value;
 }
 
-void tg_network_rename(tg_network *network, int32_t value, const char *name) {
-    tg_network_value *values = network->values.items;
-    int32_t *link = bucket_of(network, values[value].name);
-    while (*link != value) link = &values[*link].next;
-    *link = values[value].next;
-    values[value].name = name;
-    chain(network, value);
-}
-
 static tg_status grow_buckets(tg_network *network) {
     int32_t count = 4 * network->bucket_count + 61;
     int32_t *buckets = TG_NEW(int32_t, count);

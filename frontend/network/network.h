@@ -119,8 +119,6 @@ int32_t tg_network_find(const tg_network *network, const char *name);
 tg_status tg_network_define(tg_network *network, tg_network_value value);
 /* Lets data take the place of a constant or weight. The declaration is copied. */
 tg_status tg_network_add_default(tg_network *network, int32_t value, const tg_declaration *declaration);
-/* The name must be free, and last as long as the network. */
-void tg_network_rename(tg_network *network, int32_t value, const char *name);
 /* Turns a real constant into a weight. */
 tg_status tg_network_make_weight(tg_network *network, int32_t value, bool is_parameter);
 

@@ -8,7 +8,8 @@ static int64_t copy_stashes(const tg_executable *executable, char *buffer, tg_di
                                   buffer, direction);
 }
 
-tg_status tg_executor_spill(tg_executor *executor) {
+/* Copies the resident activations out of the arena. */
+static tg_status spill(tg_executor *executor) {
     tg_activations *resident = executor->resident;
     if (resident && !resident->stashes) {
         if (!(resident->stashes = tg_alloc((size_t)copy_stashes(executor->active, NULL, TG_FROM_TENSOR), 1)))
@@ -103,7 +104,7 @@ static void upload_constants(const tg_executable *executable, const tg_mesh *mes
 /* Ranks keep one engine at a time, since the messages of two would have the same tags. */
 static tg_status enter(tg_executor *executor, tg_executable *executable, bool compiles, bool rebinds) {
     tg_ranks *ranks = executor->state.devices.mesh.ranks;
-    TG_TRY(tg_executor_spill(executor));
+    TG_TRY(spill(executor));
     if (ranks && executor->active) tg_executable_unload(executor, executor->active);
     leave(executor);
     if (rebinds || executable->arena_generation != executor->arena.generation)
@@ -186,7 +187,7 @@ tg_status tg_executor_attach(tg_executor *executor) {
 
 tg_status tg_executor_detach(tg_executor *executor) {
     TG_TRY(tg_executor_download(executor));
-    TG_TRY(tg_executor_spill(executor));
+    TG_TRY(spill(executor));
     executor->is_attached = false;
     for (int32_t e = 0; e < executor->cache.count; e++)
         TG_TRY(tg_executable_evict(executor, executor->cache.items[e]));
@@ -213,7 +214,7 @@ tg_status tg_executor_run(tg_executor *executor, tg_run *run, int64_t steps) {
     TG_TRY(activate(executor, executable, run, steps));
     if (steps == 0) return TG_OK;
     if (executor->resident != run->activations) {
-        TG_TRY(tg_executor_spill(executor));
+        TG_TRY(spill(executor));
         if (run->entry == TG_BACKWARD_ENTRY)
             copy_stashes(executable, run->activations->stashes, TG_INTO_TENSOR);
         executor->resident = run->activations;

@@ -47,8 +47,7 @@ typedef struct tg_executable {
     /* While it is loaded. */
     tg_engine *engine;
     int64_t arena_generation;
-    void *
-        *buffers; /* by port, in the arena. Those of the feeds are the caller's, and change with each step */
+    void **buffers; /* by port, in the arena; a feed's is the caller's, and changes with each step */
 } tg_executable;
 
 /* What a forward pass leaves for its backward pass. The stashes stay in the arena until something else needs
@@ -189,8 +188,6 @@ tg_status tg_executor_activate(tg_executor *executor, tg_executable *executable)
 void tg_executable_unload(tg_executor *executor, tg_executable *executable);
 /* The same, and lets go of its copies of the state, of which nothing is lost. */
 tg_status tg_executable_evict(tg_executor *executor, tg_executable *executable);
-/* Copies the resident activations out of the arena. */
-tg_status tg_executor_spill(tg_executor *executor);
 int64_t tg_executor_local_exchanged_bytes(const tg_executor *executor);
 
 /* Starts the recorder afresh, on this executable or on none. */

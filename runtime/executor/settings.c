@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/text.h"
 #include "frontend/network/network.h"
 #include "io/datasets/dataset.h"
 
@@ -58,34 +59,30 @@ tg_status tg_settings_keep(tg_settings *settings, tg_heap *heap) {
     return keep_options(&settings->options, heap);
 }
 
-static bool texts_equal(const char *a, const char *b) {
-    return a == b || (a && b && strcmp(a, b) == 0);
-}
-
 static bool options_equal(const tg_options *a, const tg_options *b) {
-    bool same = a->mode == b->mode && a->entry_point == b->entry_point && a->micro_batch == b->micro_batch &&
-                a->accumulate == b->accumulate && a->precision == b->precision &&
-                a->matmul_precision == b->matmul_precision && a->chunks == b->chunks &&
-                a->memory == b->memory && a->recompute == b->recompute && a->shuffle == b->shuffle &&
-                a->return_outputs == b->return_outputs && a->training_mode == b->training_mode &&
-                a->overwrites_gradients == b->overwrites_gradients && a->loss_scale == b->loss_scale &&
-                a->tensor_parallel == b->tensor_parallel && a->shard == b->shard &&
-                a->offload == b->offload && a->fit == b->fit && a->weight_precision == b->weight_precision &&
-                a->head_count == b->head_count && a->gradient_count == b->gradient_count &&
-                texts_equal(a->schedule, b->schedule) && texts_equal(a->split, b->split) &&
-                texts_equal(a->recompute_layers, b->recompute_layers) && texts_equal(a->costs, b->costs);
+    bool same =
+        a->mode == b->mode && a->entry_point == b->entry_point && a->micro_batch == b->micro_batch &&
+        a->accumulate == b->accumulate && a->precision == b->precision &&
+        a->matmul_precision == b->matmul_precision && a->chunks == b->chunks && a->memory == b->memory &&
+        a->recompute == b->recompute && a->shuffle == b->shuffle && a->return_outputs == b->return_outputs &&
+        a->training_mode == b->training_mode && a->overwrites_gradients == b->overwrites_gradients &&
+        a->loss_scale == b->loss_scale && a->tensor_parallel == b->tensor_parallel && a->shard == b->shard &&
+        a->offload == b->offload && a->fit == b->fit && a->weight_precision == b->weight_precision &&
+        a->head_count == b->head_count && a->gradient_count == b->gradient_count &&
+        tg_texts_equal(a->schedule, b->schedule) && tg_texts_equal(a->split, b->split) &&
+        tg_texts_equal(a->recompute_layers, b->recompute_layers) && tg_texts_equal(a->costs, b->costs);
     for (int32_t h = 0; same && h < a->head_count; h++)
         same = a->heads[h].kind == b->heads[h].kind && a->heads[h].weight == b->heads[h].weight &&
-               texts_equal(a->heads[h].output, b->heads[h].output) &&
-               texts_equal(a->heads[h].label, b->heads[h].label);
+               tg_texts_equal(a->heads[h].output, b->heads[h].output) &&
+               tg_texts_equal(a->heads[h].label, b->heads[h].label);
     for (int32_t i = 0; same && i < a->gradient_count; i++)
-        same = texts_equal(a->gradients[i], b->gradients[i]);
+        same = tg_texts_equal(a->gradients[i], b->gradients[i]);
     return same;
 }
 
 const tg_array *tg_arrays_find(const tg_array *arrays, int32_t count, const char *name) {
     for (int32_t i = 0; name && i < count; i++)
-        if (texts_equal(arrays[i].name, name)) return &arrays[i];
+        if (tg_texts_equal(arrays[i].name, name)) return &arrays[i];
     return NULL;
 }
 

@@ -7,8 +7,6 @@
 #include "scheduler/pipeline/partition.h"
 #include "scheduler/pipeline/schedule.h"
 
-enum { COSTS_VERSION = 1 };
-
 struct tg_costs {
     tg_heap heap;
     const char *path;
@@ -106,7 +104,7 @@ tg_status tg_costs_read(const char *path, double default_kept, tg_costs **out_co
     TG_REQUIRE(path);
     TG_REQUIRE(out_costs);
     json_auto_t *root = NULL;
-    TG_TRY(tg_explain(tg_json_read(path, COSTS_VERSION, &root), "%s", path));
+    TG_TRY(tg_explain(tg_json_read(path, TG_COSTS_VERSION, &root), "%s", path));
     TG_OWNED(tg_costs) costs = NULL;
     TG_TRY(tg_explain(read_document(path, root, default_kept, &costs), "%s", path));
     return TG_HAND_OVER(costs, out_costs);
@@ -174,7 +172,8 @@ static tg_status choose_cuts(const tg_costs *layers, int32_t stage_count, tg_hea
         time[i] = layers->entries[i].forward + tg_action_time(&layers->entries[i], TG_ACTION_BACKWARD);
         cut_time[i] = layers->joined[i] ? INFINITY : layers->entries[i].link;
     }
-    return tg_chain_partition_delayed(layers->count, time, cut_time, stage_count, out_first);
+    tg_delays_to_cut_times(layers->count, cut_time);
+    return tg_chain_partition(&(tg_chain){layers->count, time, .cut_time = cut_time}, stage_count, out_first);
 }
 
 static tg_stage_cost merge(const tg_stage_cost *layers, int32_t count) {

@@ -253,10 +253,8 @@ tg_status tg_chain_partition(const tg_chain *chain, int32_t stage_count, int32_t
     return TG_OK;
 }
 
-tg_status tg_chain_partition_delayed(int32_t item_count, const double *time, double *delays,
-                                     int32_t stage_count, int32_t *out_first) {
+void tg_delays_to_cut_times(int32_t item_count, double *delays) {
     double common = INFINITY;
     for (int32_t i = 0; i + 1 < item_count; i++) common = fmin(common, delays[i]);
     for (int32_t i = 0; i + 1 < item_count && common < INFINITY; i++) delays[i] -= common;
-    return tg_chain_partition(&(tg_chain){item_count, time, .cut_time = delays}, stage_count, out_first);
 }

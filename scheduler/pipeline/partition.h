@@ -27,9 +27,8 @@ typedef struct tg_chain {
 /* Stage s gets items [out_first[s], out_first[s + 1]), so the array has stage_count + 1 entries. Gives
  * TG_INVALID when too few cuts are allowed.  */
 tg_status tg_chain_partition(const tg_chain *chain, int32_t stage_count, int32_t *out_first);
-/* The same without memory, after turning each cut's delay into its `cut_time`. The delay that every cut has
+/* Turns the delay of a cut after each item but the last into its `cut_time`. The delay that every cut has
  * would only push work to the two end stages, so a cut is charged what it has beyond that. */
-tg_status tg_chain_partition_delayed(int32_t item_count, const double *time, double *delays,
-                                     int32_t stage_count, int32_t *out_first);
+void tg_delays_to_cut_times(int32_t item_count, double *delays);
 
 #endif

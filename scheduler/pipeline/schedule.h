@@ -10,6 +10,9 @@
 enum { TG_SCHEDULE_MAX_CELLS = 1 << 22 };
 /* Of one micro-batch on one stage: the forward and the two gradients, numbered as tg_action_kind. */
 enum { TG_ACTION_PARTS = 3 };
+/* Of a file of costs. */
+enum { TG_COSTS_VERSION = 1 };
+
 /* Sums over all of a schedule's actions stay finite below this. */
 #define TG_LARGEST_COST 1e100
 /* The letters of tg_action_kind. */

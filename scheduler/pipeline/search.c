@@ -127,13 +127,24 @@ static tg_status find_bound(tg_search_problem *p, tg_schedule_objective objectiv
     return TG_OK;
 }
 
-/* A limit that is given in micro-batches becomes a size. */
+tg_status tg_search_find_limits(const tg_schedule_options *options, const tg_schedule_shape *shape,
+                                const tg_stage_cost *costs, double *out_limits) {
+    if (!(options->memory_limit >= 0))
+        return tg_fail(TG_INVALID, "the memory limit is %g; give a positive number", options->memory_limit);
+    tg_schedule_options own = *options;
+    if (own.memory_limit == 0 && !own.device_limits) own.memory_limit = 2.0 * shape->devices;
+    double unit = tg_activation_unit(costs, shape);
+    for (int32_t d = 0; d < shape->devices; d++) {
+        if (own.device_limits && isnan(own.device_limits[d]))
+            return tg_fail(TG_INVALID, "device %d's memory limit is not a number; give a size", d);
+        out_limits[d] = tg_size_limit(&own, unit, d) * (1 + TG_TIE);
+    }
+    return TG_OK;
+}
+
 static tg_status set_limits(search *s, const tg_search_problem *p) {
-    tg_schedule_options options = *s->options;
-    if (options.memory_limit == 0 && !options.device_limits) options.memory_limit = 2.0 * s->shape.devices;
+    TG_TRY(tg_search_find_limits(s->options, &s->shape, p->costs, s->limit));
     double unit = tg_activation_unit(p->costs, &s->shape);
-    for (int32_t d = 0; d < s->shape.devices; d++)
-        s->limit[d] = tg_size_limit(&options, unit, d) * (1 + TG_TIE);
     for (int32_t d = 0; d < s->shape.devices; d++) {
         double needed = 0;
         for (int32_t c = 0; c < s->shape.chunks; c++)
@@ -187,18 +198,6 @@ static tg_status search_placement(search *s, bool folded) {
     return TG_OK;
 }
 
-static tg_status check_options(const tg_schedule_options *options, int32_t devices) {
-    if (options->objective != TG_SCHEDULE_SPAN && options->objective != TG_SCHEDULE_MAKESPAN)
-        return tg_fail(TG_INVALID, "objective %d is unknown; choose the span or the makespan",
-                       (int)options->objective);
-    if (!(options->memory_limit >= 0))
-        return tg_fail(TG_INVALID, "the memory limit is %g; give a positive number", options->memory_limit);
-    for (int32_t d = 0; options->device_limits && d < devices; d++)
-        if (isnan(options->device_limits[d]))
-            return tg_fail(TG_INVALID, "device %d's memory limit is not a number; give a size", d);
-    return TG_OK;
-}
-
 static void release(search *s) {
     tg_heap_release(&s->heap);
     tg_schedule_destroy(s->best_here.schedule);
@@ -207,7 +206,9 @@ static void release(search *s) {
 
 tg_status tg_schedule_search(const tg_schedule_shape *shape, const tg_schedule_options *options,
                              tg_schedule **out_schedule) {
-    TG_TRY(check_options(options, shape->devices));
+    if (options->objective != TG_SCHEDULE_SPAN && options->objective != TG_SCHEDULE_MAKESPAN)
+        return tg_fail(TG_INVALID, "objective %d is unknown; choose the span or the makespan",
+                       (int)options->objective);
     /* Every greedy choice looks at each of the device's stages. */
     if ((int64_t)shape->stages * shape->micro_batches * shape->chunks > 4 * (int64_t)TG_SCHEDULE_MAX_CELLS)
         return tg_fail(TG_INVALID, "%d chunks are too many to search at this size; use fewer, or interleaved",

@@ -9,6 +9,10 @@
 /* Times and sizes closer than this share are equal. */
 #define TG_TIE 1e-11
 
+/* Each device's limit as a size. With none in the options, it is 2 x devices micro-batches. */
+tg_status tg_search_find_limits(const tg_schedule_options *options, const tg_schedule_shape *shape,
+                                const tg_stage_cost *costs, double *out_limits);
+
 /* The best schedule so far, which it owns. Starts as {0}. */
 typedef struct tg_entrant {
     tg_schedule *schedule;

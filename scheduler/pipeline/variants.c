@@ -70,13 +70,7 @@ static tg_status prepare(contest *c) {
     if (!stage_device || !c->costs || !c->limits) return TG_NO_MEMORY;
     for (int32_t s = 0; s < c->shape.stages; s++) stage_device[s] = s % c->shape.devices;
     TG_TRY(tg_stage_costs_resolve(c->options, c->shape.stages, stage_device, c->costs));
-    tg_schedule_options options = *c->options;
-    if (!(options.memory_limit >= 0))
-        return tg_fail(TG_INVALID, "the memory limit is %g; give a positive number", options.memory_limit);
-    if (options.memory_limit == 0 && !options.device_limits) options.memory_limit = 2.0 * c->shape.devices;
-    for (int32_t d = 0; d < c->shape.devices; d++)
-        c->limits[d] = tg_size_limit(&options, tg_activation_unit(c->costs, &c->shape), d) * (1 + TG_TIE);
-    return TG_OK;
+    return tg_search_find_limits(c->options, &c->shape, c->costs, c->limits);
 }
 
 static void release(contest *c) {

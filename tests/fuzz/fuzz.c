@@ -138,7 +138,7 @@ static void read_trace(const char *path) {
 /* Its figures are divided by, and size tables, only when something is compiled for it. */
 static void read_target(const char *path) {
     tg_target target;
-    if (tg_target_load(path, &target) != TG_OK) return;
+    if (tg_target_load(NULL, path, &target) != TG_OK) return;
     tg_machine_options machine;
     tg_machine_options_init(&machine);
     machine.target = path;

@@ -159,11 +159,11 @@ TEST(outputs_schedules_costs_and_targets_open) {
     tg_costs_destroy(costs);
 
     tg_target target;
-    assert_ok(tg_target_load(stored("target-1.json"), &target));
+    assert_ok(tg_target_load(NULL, stored("target-1.json"), &target));
     assert_int_equal(target.tile_count, 736);
     assert_string_equal(target.name, "half-mk2");
     assert_true(target.link_bandwidth == 16e9);
-    assert_ok(tg_target_load(stored("target-2.json"), &target));
+    assert_ok(tg_target_load(NULL, stored("target-2.json"), &target));
     assert_true(target.tensors_in_large_memory && target.tile_bytes == INT64_C(40000000000) / 108);
     assert_true(target.level_count == 2 && target.network[1].size == 16 &&
                 target.network[0].bandwidth == 50e9);

@@ -163,7 +163,7 @@ static tg_model *model_of_weights(const subject *self) {
 
 tg_target eager_target(int32_t tile_count) {
     tg_target target;
-    assert_ok(tg_target_load("ipu-mk2", &target));
+    assert_ok(tg_target_load(NULL, "ipu-mk2", &target));
     target.tile_count = target.lane_count = tile_count;
     target.tile_bytes = 64 << 20;
     target.sync_cycles = target.vertex_cycles = 0;

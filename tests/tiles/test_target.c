@@ -8,7 +8,7 @@
 #include "tests/formats/samples.h"
 
 static tg_status load_text(const char *json, tg_target *out_target) {
-    return tg_target_load(put("target.json", raw(json, strlen(json))), out_target);
+    return tg_target_load(NULL, put("target.json", raw(json, strlen(json))), out_target);
 }
 
 static double peak(const tg_target *target, double per_cycle) {
@@ -21,7 +21,7 @@ static void assert_within_a_percent(double actual, double published) {
 
 TEST(presets_add_up_to_the_published_totals) {
     tg_target mk1;
-    assert_ok(tg_target_load("ipu-mk1", &mk1));
+    assert_ok(tg_target_load(NULL, "ipu-mk1", &mk1));
     assert_string_equal(mk1.name, "ipu-mk1");
     assert_int_equal(mk1.tile_count, 1216);
     assert_int_equal(mk1.tile_count * mk1.tile_bytes, 304 << 20);
@@ -29,7 +29,7 @@ TEST(presets_add_up_to_the_published_totals) {
     assert_within_a_percent(peak(&mk1, mk1.f16_flops), 124.5e12);
 
     tg_target mk2;
-    assert_ok(tg_target_load("ipu-mk2", &mk2));
+    assert_ok(tg_target_load(NULL, "ipu-mk2", &mk2));
     assert_int_equal(mk2.tile_count, 1472);
     assert_int_equal(mk2.lane_count, 1472);
     assert_int_equal(mk2.tile_bytes, 624 << 10);
@@ -37,7 +37,7 @@ TEST(presets_add_up_to_the_published_totals) {
     assert_within_a_percent(peak(&mk2, mk2.f16_flops), 250e12);
     assert_false(mk2.is_host);
     tg_target bow;
-    assert_ok(tg_target_load("ipu-bow", &bow));
+    assert_ok(tg_target_load(NULL, "ipu-bow", &bow));
     assert_within_a_percent(peak(&bow, bow.f16_flops), 350e12);
 
     const struct {
@@ -47,7 +47,7 @@ TEST(presets_add_up_to_the_published_totals) {
     } others[] = {{"a100", 312e12, 80}, {"h100", 989.4e12, 80}, {"wormhole", 74e12, 12}};
     for (int i = 0; i < TG_COUNT_OF(others); i++) {
         tg_target target;
-        assert_ok(tg_target_load(others[i].name, &target));
+        assert_ok(tg_target_load(NULL, others[i].name, &target));
         assert_within_a_percent(peak(&target, target.f16_flops), others[i].flops);
         assert_within_a_percent((double)(target.tile_bytes * target.tile_count),
                                 (double)(others[i].gibibytes << 30));
@@ -66,7 +66,7 @@ TEST(a_description_gives_the_same_target_again) {
         assert_ok(tg_target_resolve(&(tg_machine_options){.target = names[i]}, &target));
         json_auto_t *description = tg_target_describe(&target);
         char *text = json_dumps(description, 0);
-        assert_ok(tg_target_load(text, &again));
+        assert_ok(tg_target_load(NULL, text, &again));
         free(text);
         json_auto_t *second = tg_target_describe(&again);
         assert_true(json_equal(description, second) && again.tile_bytes == target.tile_bytes);
@@ -98,7 +98,7 @@ TEST(a_file_from_notepad_may_start_from_a_preset) {
     for (const char *at = "{\"version\": 1,\r\n\"base\": \"ipu-mk2\",\r\n\"tile_count\": 13}\r\n"; *at; at++)
         append(&file, (char[]){*at, 0}, 2);
     tg_target target;
-    assert_ok(tg_target_load(put("my target.json", file), &target));
+    assert_ok(tg_target_load(NULL, put("my target.json", file), &target));
     assert_string_equal(target.name, "custom");
     assert_true(target.tile_count == 13 && target.lane_count == 13 && target.tile_bytes == 638976);
 }
@@ -139,9 +139,10 @@ TEST(bad_targets_are_refused_with_the_cause) {
         assert_non_null(strstr(tg_last_error(), "target.json"));
     }
     assert_fails(load_text("{\"version\": 3}", &target), TG_UNSUPPORTED, "version 3");
-    assert_fails(tg_target_load("ipu-mk3", &target), TG_INVALID, "use host, a100, h100, ipu-bow, ipu-mk1");
-    assert_fails(tg_target_load("absent.json", &target), TG_INVALID, "No such file");
-    assert_fails(tg_target_load(".", &target), TG_INVALID, "directory");
+    assert_fails(tg_target_load(NULL, "ipu-mk3", &target), TG_INVALID,
+                 "use host, a100, h100, ipu-bow, ipu-mk1");
+    assert_fails(tg_target_load(NULL, "absent.json", &target), TG_INVALID, "No such file");
+    assert_fails(tg_target_load(NULL, ".", &target), TG_INVALID, "directory");
 }
 
 TEST(the_host_shares_its_memory_among_its_tiles) {
