@@ -1,12 +1,16 @@
 /* The libFuzzer target for every reader. TEGULA_READER names the one to run; see scripts/fuzz. A reader may
  * refuse its input, but must not crash, hang, leak or take much memory. */
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/text.h"
 #include "compiler/compile.h"
+#include "frontend/models/builtin.h"
+#include "io/datasets/dataset.h"
 #include "tegula/tegula.h"
 #include "tests/fuzz/mutate.h"
 
@@ -135,7 +139,7 @@ static void read_trace(const char *path) {
     tg_costs_destroy(costs);
 }
 
-/* Its figures are divided by, and size tables, only when something is compiled for it. */
+/* Its figures are divided by, and size tables, only when something is planned for it. */
 static void read_target(const char *path) {
     tg_target target;
     if (tg_target_load(NULL, path, &target) != TG_OK) return;
@@ -145,10 +149,48 @@ static void read_target(const char *path) {
     tg_options options;
     tg_options_init(&options);
     options.machine = &machine;
-    options.devices = options.accumulate = 2;
+    options.devices = options.accumulate = options.replicas = 2;
+    tg_plan_options plan_options;
+    tg_plan_options_init(&plan_options);
+    plan_options.remedy_seconds = 0;
     tg_model *model = NULL;
+    tg_plan *plan = NULL;
+    char *text = NULL;
     if (tg_model_open("mlp:width=8,image=2", 0, &model) != TG_OK) abort();
-    compile(model, &options);
+    if (tg_plan_create(model, &options, NULL, &plan_options, &plan) == TG_OK)
+        tg_plan_to_json(plan, false, &text);
+    free(text);
+    tg_plan_destroy(plan);
+    tg_model_destroy(model);
+}
+
+static tg_status touch_row(void *context, int64_t row, int32_t column_count, const char *const *names,
+                           const char *const *cells) {
+    (void)row;
+    for (int32_t c = 0; c < column_count; c++) *(size_t *)context += strlen(names[c]) + strlen(cells[c]);
+    return TG_OK;
+}
+
+static void read_runs(const char *path) {
+    tg_runs_read_table(path, touch_row, &(size_t){0});
+}
+
+static void read_index(const char *path) {
+    const tg_array weight = {"weight", TG_F32, TG_SHAPE(2), (float[2]){0}};
+    if (access("shard.safetensors", F_OK) != 0 &&
+        tg_arrays_save("shard.safetensors", &weight, 1, NULL, 0) != TG_OK)
+        abort();
+    tg_dataset *data = NULL;
+    if (tg_dataset_open(path, &data) == TG_OK) touch_arrays(data);
+    tg_dataset_destroy(data);
+}
+
+/* The file holds a built-in model's name, with its sizes. */
+static void read_builtin(const char *path) {
+    TG_TEMPORARY tg_text name = {0};
+    tg_model *model = NULL;
+    if (tg_text_read(path, PATH_MAX, &name) == TG_OK && tg_builtin_exists(name.bytes))
+        tg_model_open_lazily(name.bytes, 0, &model);
     tg_model_destroy(model);
 }
 
@@ -178,6 +220,9 @@ static const struct {
     {"costs", "input.json", read_costs, mutate_json},
     {"trace", "input.json", read_trace, mutate_json},
     {"target", "input.json", read_target, mutate_json},
+    {"runs", "input.csv", read_runs, mutate_bytes},
+    {"index", "input.json", read_index, mutate_json},
+    {"builtin", "input", read_builtin, mutate_bytes},
     {"tree", "input.safetensors", read_tree, mutate_tree},
 };
 
