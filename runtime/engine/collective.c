@@ -17,6 +17,7 @@ struct tg_collective {
     int32_t local_rounds;
     int32_t source, destination; /* tensors */
     int64_t source_count, destination_count;
+    int64_t element_bytes;           /* of a run. Sums are in f32, whatever the tensors' types */
     tg_site *sources, *destinations; /* by pipeline of this process */
 };
 
@@ -54,6 +55,7 @@ tg_status tg_collective_create(const tg_instance *instance, tg_collective **out_
     self->destination = instruction->destination;
     self->source_count = tg_shape_count(&source->shape);
     self->destination_count = tg_shape_count(&destination->shape);
+    self->element_bytes = (int64_t)tg_dtype_bytes(tg_route_sums(channel->route) ? TG_F32 : channel->type);
     bool suits = tg_route_sums(channel->route)
                      ? (source->type == TG_F32 || tg_dtype_is_half(source->type)) &&
                            (destination->type == TG_F32 || tg_dtype_is_half(destination->type))
@@ -88,8 +90,9 @@ static char *address_of(const tg_site *site, int64_t position) {
     return site->is_isolated ? NULL : tg_site_address(site, 0) + position * site->element_bytes;
 }
 
-static float *floats_of(const tg_site *site, int64_t position) {
-    return site->tensor->type == TG_F32 ? (float *)address_of(site, position) : NULL;
+/* The same, if the tensor has a run's type. */
+static void *run_in_place(const tg_collective *collective, const tg_site *site, int64_t position) {
+    return site->element_bytes == collective->element_bytes ? address_of(site, position) : NULL;
 }
 
 char *tg_segment_in_place(const tg_segment *segment) {
@@ -107,40 +110,35 @@ char *tg_segment_in_place(const tg_segment *segment) {
     return address_of(whole, segment->first);
 }
 
-/* A source reads as zeros past its end. These two use the buffer only if they must. */
-static const float *read_floats(const part *self, int32_t member, int64_t position, int64_t count,
-                                float *buffer) {
+static void copy_run(const tg_collective *collective, const tg_site *site, int64_t position, int64_t count,
+                     void *run, tg_direction direction) {
+    if (tg_route_sums(collective->channel->route))
+        tg_site_copy_reals(site, position, count, run, direction);
+    else
+        tg_site_copy(site, position, count, run, direction);
+}
+
+/* A source reads as zeros past its end. The buffer is used only if it must be. */
+static const void *read_run(const part *self, int32_t member, int64_t position, int64_t count, void *buffer) {
+    const tg_collective *collective = self->segment.collective;
     const tg_site *site = source_of(self, member);
-    int64_t present = tg_clamp(self->segment.collective->source_count - position, 0, count);
-    const float *in_place = present == count ? floats_of(site, position) : NULL;
+    int64_t present = tg_clamp(collective->source_count - position, 0, count);
+    const void *in_place = present == count ? run_in_place(collective, site, position) : NULL;
     if (in_place) return in_place;
-    tg_site_copy_reals(site, position, present, buffer, TG_FROM_TENSOR);
-    memset(buffer + present, 0, (size_t)(count - present) * sizeof *buffer);
+    copy_run(collective, site, position, present, buffer, TG_FROM_TENSOR);
+    memset((char *)buffer + present * collective->element_bytes, 0,
+           (size_t)((count - present) * collective->element_bytes));
     return buffer;
 }
 
-static const char *read_bytes(const part *self, int32_t member, int64_t position, int64_t count,
-                              char *buffer) {
-    const tg_site *site = source_of(self, member);
-    int64_t present = tg_clamp(self->segment.collective->source_count - position, 0, count);
-    const char *in_place = present == count ? address_of(site, position) : NULL;
-    if (in_place) return in_place;
-    tg_site_copy(site, position, present, buffer, TG_FROM_TENSOR);
-    memset(buffer + present * site->element_bytes, 0, (size_t)((count - present) * site->element_bytes));
-    return buffer;
-}
-
-/* What lies past a destination's end is dropped. The elements are f32 if they are sums. */
+/* What lies past a destination's end is dropped. */
 static void write_run(const part *self, int32_t member, int64_t position, int64_t count,
                       const void *elements) {
     const tg_collective *collective = self->segment.collective;
     const tg_site *site = destination_of(self, member);
     count = tg_clamp(collective->destination_count - position, 0, count);
     if (count == 0 || elements == address_of(site, position)) return;
-    if (tg_route_sums(collective->channel->route))
-        tg_site_copy_reals(site, position, count, (float *)elements, TG_INTO_TENSOR);
-    else
-        tg_site_copy(site, position, count, (void *)elements, TG_INTO_TENSOR);
+    copy_run(collective, site, position, count, (void *)elements, TG_INTO_TENSOR);
 }
 
 typedef struct sum {
@@ -154,7 +152,7 @@ static const float *partial_sum(const sum *self, int32_t member, int32_t rounds,
                                 float *scratch) {
     const tg_butterfly *butterfly = &self->part->segment.collective->butterfly;
     while (rounds > 0 && place >= tg_butterfly_moved(butterfly, rounds - 1)) rounds--;
-    if (rounds-- == 0) return read_floats(self->part, member, self->position, self->count, out);
+    if (rounds-- == 0) return read_run(self->part, member, self->position, self->count, out);
     const float *own = partial_sum(self, member, rounds, place, out, scratch);
     const float *received = partial_sum(self, tg_butterfly_from(butterfly, member, rounds), rounds,
                                         place + butterfly->held[rounds + 1], scratch, scratch + RUN_ELEMENTS);
@@ -174,7 +172,7 @@ static const float *local_sum(const part *self, int32_t place, int64_t first, in
 
 static void reduce_scatter(const part *self, int32_t index, int64_t first, int64_t count) {
     float buffer[RUN_ELEMENTS];
-    float *out = floats_of(destination_of(self, self->member), first);
+    float *out = run_in_place(self->segment.collective, destination_of(self, self->member), first);
     write_run(self, self->member, first, count, local_sum(self, index, first, count, out ? out : buffer));
 }
 
@@ -191,30 +189,27 @@ static void all_reduce(const part *self, int32_t index, int64_t first, int64_t c
 static void all_gather(const part *self, int32_t piece, int64_t first, int64_t count) {
     char buffer[RUN_BYTES];
     write_run(self, self->member, piece * self->segment.collective->channel->piece + first, count,
-              read_bytes(self, piece, first, count, buffer));
+              read_run(self, piece, first, count, buffer));
 }
 
 static void all_to_all(const part *self, int32_t sender, int64_t first, int64_t count) {
     char buffer[RUN_BYTES];
     int64_t piece = self->segment.collective->channel->piece;
     write_run(self, self->member, sender * piece + first, count,
-              read_bytes(self, sender, self->member * piece + first, count, buffer));
+              read_run(self, sender, self->member * piece + first, count, buffer));
 }
 
 static void take_shard(const part *self, int32_t index, int64_t first, int64_t count) {
     (void)index;
     char buffer[RUN_BYTES];
     int64_t position = self->member * self->segment.collective->channel->piece + first;
-    write_run(self, self->member, first, count, read_bytes(self, self->member, position, count, buffer));
+    write_run(self, self->member, first, count, read_run(self, self->member, position, count, buffer));
 }
 
 static char *run_in_bucket(const part *self, int32_t member, int32_t place, int64_t first) {
     const tg_segment *segment = &self->segment;
-    const tg_collective *collective = segment->collective;
-    int64_t element_bytes = tg_route_sums(collective->channel->route) ? (int64_t)sizeof(float)
-                                                                      : collective->sources->element_bytes;
     return tg_bucket_cell(segment->bucket, pipeline_of(self, member), place) + segment->offset +
-           (first - segment->first) * element_bytes;
+           (first - segment->first) * segment->collective->element_bytes;
 }
 
 static void pack_sums(const part *self, int32_t place, int64_t first, int64_t count) {
@@ -226,9 +221,8 @@ static void pack_sums(const part *self, int32_t place, int64_t first, int64_t co
 static void pack_piece(const part *self, int32_t place, int64_t first, int64_t count) {
     char *out = run_in_bucket(self, self->member, place, first);
     const char *elements =
-        read_bytes(self, self->member, place * self->segment.collective->channel->piece + first, count, out);
-    if (elements != out)
-        memcpy(out, elements, (size_t)(count * source_of(self, self->member)->element_bytes));
+        read_run(self, self->member, place * self->segment.collective->channel->piece + first, count, out);
+    if (elements != out) memcpy(out, elements, (size_t)(count * self->segment.collective->element_bytes));
 }
 
 static void unpack_piece(const part *self, int32_t place, int64_t first, int64_t count) {
