@@ -6,6 +6,9 @@
 
 /* Claiming a chunk costs about 10 ns, and handing one to another core about 500 ns. */
 static const double CHUNK_SECONDS = 1e-6;
+/* A lone worker cuts a node only to poll between its chunks. A poll may be a system call, and MPI moves a
+ * large message only while both its ends poll. */
+static const double POLL_SECONDS = 100e-6;
 /* How long merging may hold back work that another worker could have started. */
 static const double MERGE_DELAY_SECONDS = 2e-6;
 /* A graph is shared when its nodes take this much longer, in all, than scheduling each of them would. */
@@ -70,9 +73,12 @@ static bool is_worth_sharing(const builder *b) {
 static int32_t count_chunks(const builder *b, const tg_task *task, tg_worker_span home) {
     int32_t home_count = home.end - home.begin;
     int32_t taker_count = b->is_confined ? home_count : b->replay->worker_count;
-    if (!has_call(task) || task->poll || (taker_count == 1 && !b->is_literal)) return 1;
+    bool is_alone = taker_count == 1 && !b->is_literal;
+    if (!has_call(task) || task->poll || (is_alone && !b->replay->has_polled)) return 1;
     int64_t chunks = tg_min(task->count, tg_min((int64_t)taker_count * CHUNKS_PER_WORKER, UINT16_MAX));
-    if (!b->is_literal) chunks = (int64_t)fmin((double)chunks, fmax(task->seconds / CHUNK_SECONDS, 1));
+    if (!b->is_literal)
+        chunks =
+            (int64_t)fmin((double)chunks, fmax(task->seconds / (is_alone ? POLL_SECONDS : CHUNK_SECONDS), 1));
     /* Whole shares of chunks start at the same items as whole shares of items would. */
     if (chunks < task->count && chunks > home_count) chunks -= chunks % home_count;
     return (int32_t)chunks;
@@ -160,12 +166,9 @@ static void form_groups(builder *b) {
 
 /* With one worker and nothing to wait for, the order is all there is to decide. */
 static bool form_one_group(builder *b) {
-    if (b->replay->worker_count > 1 || b->source->task_count == 0) return false;
+    if (b->replay->worker_count > 1 || b->replay->has_polled || b->source->task_count == 0) return false;
     group all = {.chunk_count = 1, .home = {0, 1}};
-    for (int32_t i = 0; i < b->source->task_count; i++) {
-        if (b->source->tasks[i].poll) return false;
-        all.call_count += has_call(&b->source->tasks[i]);
-    }
+    for (int32_t i = 0; i < b->source->task_count; i++) all.call_count += has_call(&b->source->tasks[i]);
     b->groups[b->replay->job_count++] = all;
     return true;
 }
@@ -296,7 +299,10 @@ static tg_status build(builder *b) {
     const tg_replay_source *source = b->source;
     bool *is_urgent = TG_HEAP_NEW(&b->scratch, bool, source->task_count);
     if (!is_urgent) return TG_NO_MEMORY;
-    for (int32_t node = 0; node < source->task_count; node++) is_urgent[node] = source->tasks[node].is_urgent;
+    for (int32_t node = 0; node < source->task_count; node++) {
+        is_urgent[node] = source->tasks[node].is_urgent;
+        b->replay->has_polled |= source->tasks[node].poll != NULL;
+    }
     TG_TRY(
         tg_dag_build(&b->scratch, source->task_count, is_urgent, source->edges, source->edge_count, &b->dag));
     b->groups = TG_HEAP_NEW(&b->scratch, group, source->task_count);

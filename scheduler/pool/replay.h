@@ -55,6 +55,7 @@ typedef struct tg_replay {
     int32_t sink_count;   /* jobs with no successor */
     int32_t worker_count; /* 1 when the graph has nothing worth sharing */
     bool is_serial;       /* the caller can run the jobs in order, and nothing would be gained otherwise */
+    bool has_polled;
     tg_heap heap;
 } tg_replay;
 

@@ -6,7 +6,9 @@
 
 /* How long a thief leaves mail for its addressee: enough for a spinning worker to pick it up. */
 static const double MAIL_GRACE_SECONDS = 0.5e-6;
-enum { SORTED_DEPTH = 4, RELEASE_BATCH = 32 };
+/* How far into its deque a worker sorts a share; the second in a graph with polled nodes. */
+enum { SORTED_DEPTH = 4, POLLED_SORTED_DEPTH = 64 };
+enum { RELEASE_BATCH = 32 };
 /* With L levels, an idle worker searches again after (L - 1) / this of the time that it has waited so far.
  * That keeps its probes in a stretch without work about the same for any number of workers. */
 enum { SEARCH_BACKOFF = 32 };
@@ -28,17 +30,20 @@ static void push(tg_worker *worker, int32_t share) {
 }
 
 /* Whether the bottom of the deque should run before a share. Jobs that are cut keep their order, so that a
- * side branch runs while its inputs are in cache. Small whole jobs go newest first, which costs nothing. */
+ * side branch runs while its inputs are in cache. Small whole jobs go newest first, which costs nothing.
+ * Beside polled nodes all keep their order, since a job that is left behind may hold back a message. */
 static bool is_behind_deque(const tg_worker *worker, int32_t share) {
     const tg_replay *replay = &worker->worker_team->replay;
     int32_t bottom = tg_deque_peek(&worker->deque);
-    return bottom != TG_NO_ITEM && bottom < share && replay->jobs[replay->shares[share].job].chunk_count > 1;
+    return bottom != TG_NO_ITEM && bottom < share &&
+           (replay->has_polled || replay->jobs[replay->shares[share].job].chunk_count > 1);
 }
 
 static void shelve(tg_worker *worker, int32_t share) {
-    int32_t lifted[SORTED_DEPTH];
+    int32_t lifted[POLLED_SORTED_DEPTH];
+    int32_t depth = worker->worker_team->replay.has_polled ? POLLED_SORTED_DEPTH : SORTED_DEPTH;
     int32_t count = 0;
-    while (count < SORTED_DEPTH && is_behind_deque(worker, share)) {
+    while (count < depth && is_behind_deque(worker, share)) {
         lifted[count] = tg_deque_pop(&worker->deque);
         count += lifted[count] != TG_NO_ITEM;
     }

@@ -210,6 +210,54 @@ TEST(an_open_polled_node_holds_back_no_other_work) {
     assert_int_equal(total, 1);
 }
 
+static struct { int32_t entries[64], count; } calls;
+
+static void note_call(void *number, int64_t begin, int64_t end, int32_t worker) {
+    (void)begin, (void)end, (void)worker;
+    calls.entries[calls.count++] = *(const int32_t *)number;
+}
+
+static bool has_all_calls(void *count) {
+    return calls.count == *(const int32_t *)count;
+}
+
+/* Each link of a chain readies the next link, an early branch and a late one, as a backward pass does. */
+TEST(a_lone_worker_keeps_the_order_beside_a_polled_node) {
+    enum { LINKS = 10, COUNT = 3 * LINKS };
+    int32_t numbers[COUNT + 1];
+    assert_ok(tg_pool_acquire(&pool));
+    assert_ok(tg_task_graph_create(pool, &(tg_task_options){.worker_count = 1}, &graph));
+    for (int32_t node = 0; node <= COUNT; node++) {
+        numbers[node] = node;
+        tg_task task = {note_call, .context = &numbers[node], .count = 1, .seconds = 1e-5};
+        if (node == COUNT) task = (tg_task){.poll = has_all_calls, .context = &numbers[node]};
+        assert_ok(tg_task_graph_add(graph, &task, NULL));
+    }
+    for (int32_t link = 0; link < LINKS; link++) {
+        assert_ok(tg_task_graph_order(graph, 2 * link, 2 * link + 1));
+        assert_ok(tg_task_graph_order(graph, 2 * link, 2 * LINKS + link));
+        if (link > 0) assert_ok(tg_task_graph_order(graph, 2 * link - 2, 2 * link));
+    }
+    assert_ok(tg_task_graph_seal(graph));
+    tg_task_graph_run(graph);
+    assert_memory_equal(calls.entries, numbers, COUNT * sizeof *numbers);
+}
+
+static bool notes_items_midway(void *context) {
+    _Atomic int64_t *totals = context;
+    totals[1] += totals[0] > 0 && totals[0] < 8;
+    return totals[0] == 8;
+}
+
+TEST(a_lone_worker_polls_within_a_long_node) {
+    _Atomic int64_t totals[2] = {0};
+    tg_task tasks[] = {{.poll = notes_items_midway, .context = totals},
+                       {.function = count_items, .context = totals, .count = 8, .seconds = 1}};
+    assert_ok(try_build(&(tg_task_options){.worker_count = 1}, tasks, 2));
+    tg_task_graph_run(graph);
+    assert_int_equal(totals[1], 7);
+}
+
 TEST(a_forked_child_runs_its_parents_graph_alone) {
     _Atomic int64_t total = 0;
     build(&at_home, count_items, &total, 100);
@@ -283,6 +331,8 @@ int main(void) {
         cmocka_unit_test_teardown(an_idle_pool_uses_no_cpu, clean_up),
         cmocka_unit_test_teardown(a_long_wait_polls_between_naps, clean_up),
         cmocka_unit_test_teardown(an_open_polled_node_holds_back_no_other_work, clean_up),
+        cmocka_unit_test_teardown(a_lone_worker_keeps_the_order_beside_a_polled_node, clean_up),
+        cmocka_unit_test_teardown(a_lone_worker_polls_within_a_long_node, clean_up),
         cmocka_unit_test_teardown(a_forked_child_runs_its_parents_graph_alone, clean_up),
         cmocka_unit_test_teardown(mistakes_in_building_are_named, clean_up),
         cmocka_unit_test_teardown(every_allocation_may_fail, clean_up),
