@@ -1,5 +1,6 @@
 /* Votes, by which the ranks agree to go on, compare their calls and ask each other for tensors. One on which
  * all say the same is a reduction of fixed size. */
+#include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -182,20 +183,33 @@ tg_status tg_ranks_any(tg_ranks *ranks, bool *flag) {
     return TG_OK;
 }
 
+/* The first rank whose last vote's value is not rank 0's; or their count. */
+static int32_t first_dissenter(const tg_ranks *ranks) {
+    int32_t other = 1;
+    while (other < ranks->count && ranks->votes[other].value == ranks->votes[0].value) other++;
+    return other;
+}
+
 tg_status tg_ranks_add_up(tg_ranks *ranks, const char *what, int64_t *values, int64_t count) {
     TG_REQUIRE(what);
     TG_REQUIRE(values);
     if (!ranks) return TG_OK;
-    TG_TRY(tg_ranks_vote(ranks, what, TG_OK, 0));
+    TG_TRY(tg_ranks_vote(ranks, what, TG_OK, (uint64_t)count));
+    int32_t other = first_dissenter(ranks);
+    if (other < ranks->count)
+        return tg_fail(TG_INVALID,
+                       "rank 0 adds up %" PRId64 " values of %s, but rank %d adds up %" PRId64
+                       "; all must give the same count",
+                       (int64_t)ranks->votes[0].value, what, other, (int64_t)ranks->votes[other].value);
     return tg_ranks_sum(ranks, what, values, count);
 }
 
 tg_status tg_ranks_compare(tg_ranks *ranks, const char *what, const char *text) {
     if (!what || !text) return tg_fail(TG_INVALID, "%s needs a text, and a name for it", __func__);
     if (!ranks) return TG_OK;
+    TG_RANKS_LOCKED(ranks); /* the progress thread uses the texts too */
     TG_TRY(tg_ranks_vote(ranks, what, TG_OK, tg_hash_text(text)));
-    int32_t other = 1;
-    while (other < ranks->count && ranks->votes[other].value == ranks->votes[0].value) other++;
+    int32_t other = first_dissenter(ranks);
     if (other == ranks->count) return TG_OK;
     TG_TRY(share_texts(ranks, what, text));
     return tg_fail(TG_INVALID,
