@@ -14,7 +14,7 @@ typedef struct tg_bulk {
     int descriptor;
     char *block;
     int64_t begin, end; /* in the file, of what the block holds */
-    bool uses_cache;    /* since the file system cannot bypass it */
+    bool uses_cache;    /* on request, or since the file system cannot bypass it */
     int error;          /* the first failure's errno, after which nothing is written */
 } tg_bulk;
 

@@ -141,8 +141,9 @@ static tg_status describe_state(void *context, tg_image *image, bool leads) {
 }
 
 static tg_status go_on_writing(tg_checkpointer *self, tg_executor *executor) {
-    executor->state.transfers.snapshots++;
-    tg_log(TG_LOG_DEBUG, "took a snapshot of %s", executor->state.name);
+    executor->state.transfers.snapshots += self->writing.has_snapshot;
+    tg_log(TG_LOG_DEBUG, "%s is written in the background, from %s", executor->state.name,
+           self->writing.has_snapshot ? "a snapshot" : "the page cache");
     self->is_writing = tg_thread_start(finish_writing, self, "writes the checkpoint", &self->thread) == TG_OK;
     /* The other writers count on this one's part. */
     if (!self->is_writing) finish_writing(self);

@@ -131,13 +131,21 @@ static tg_status put_own_tensors(tg_writing *self) {
     tg_array_list list = list_of(image);
     TG_TRY(tg_safetensors_visit(&list, put_tensor, self));
     tg_bulk_flush(&self->bulk);
-    if (!self->bulk.error && !self->leads && fdatasync(self->bulk.descriptor) != 0) self->bulk.error = errno;
     return self->bulk.error ? tg_file_fail(self->path, self->bulk.error) : TG_OK;
 }
 
-static void write_own_part(tg_writing *self) {
-    if (self->bulk.descriptor < 0) return;
-    self->status = put_own_tensors(self);
+/* Nothing reads the pages again, so they need not push the training data out of the cache. */
+static tg_status sync_own_tensors(tg_writing *self) {
+    if (self->leads && !self->replacement.temporary[0]) return TG_OK;
+    if (fdatasync(self->bulk.descriptor) != 0) return tg_file_fail(self->path, errno);
+    posix_fadvise(self->bulk.descriptor, 0, 0, POSIX_FADV_DONTNEED);
+    return TG_OK;
+}
+
+/* A failure is kept for the receipt. */
+static void do_own_part(tg_writing *self, tg_status (*work)(tg_writing *self)) {
+    if (self->bulk.descriptor < 0 || self->status != TG_OK) return;
+    self->status = work(self);
     if (self->status != TG_OK) tg_message_add(&self->failure, "", "%s", tg_last_error());
 }
 
@@ -212,11 +220,12 @@ static tg_status close_file(tg_writing *self, tg_status status) {
 
 static tg_status conclude(tg_writing *self) {
     if (self->bulk.descriptor < 0) return TG_OK;
+    if (!self->leads || self->bulk.uses_cache) do_own_part(self, sync_own_tensors);
     return close_file(self, self->leads ? complete(self) : leave_receipt(self));
 }
 
 tg_status tg_writing_finish(tg_writing *writing) {
-    write_own_part(writing);
+    if (writing->has_snapshot) do_own_part(writing, put_own_tensors);
     return conclude(writing);
 }
 
@@ -248,9 +257,10 @@ static bool divides_weights(const tg_executor *executor) {
 /* Twice its size leaves room to unpack any tensor, and for what training has still to take. */
 static bool snapshot_fits(const tg_writing *self, const tg_executor *executor) {
     int64_t bytes = snapshot_bytes(&self->image);
+    int32_t sharers = tg_ranks_on_node(executor->state.devices.mesh.ranks);
     return !tg_executor_offloads_state(executor) && !divides_weights(executor) &&
            ((self->snapshot.memory && bytes <= self->snapshot.bytes) ||
-            tg_memory_budget_check(2 * (double)bytes) == TG_OK);
+            tg_memory_budget_check_share(2 * (double)bytes, sharers) == TG_OK);
 }
 
 /* After it the image needs neither the executor nor the model. */
@@ -279,6 +289,7 @@ static tg_status take_snapshot(tg_writing *self) {
         source->variable = NULL;
     }
     image->model = NULL;
+    self->has_snapshot = true;
     return TG_OK;
 }
 
@@ -400,13 +411,16 @@ static tg_status start(tg_writing *self, const tg_write_request *request, tg_ran
     tg_status status = prepare(self, request, saver_count);
     TG_TRY(ranks ? find_writers(self, ranks, leader, status) : status);
     status = deal_tensors(self);
-    *goes_on = request->may_go_on && snapshot_fits(self, request->executor);
+    bool takes_snapshot = request->may_go_on && snapshot_fits(self, request->executor);
+    *goes_on = ranks ? request->may_go_on : takes_snapshot;
     TG_TRY(agree(ranks, status, goes_on));
-    if (*goes_on) return agree(ranks, take_snapshot(self), goes_on);
+    if (*goes_on && takes_snapshot) return agree(ranks, take_snapshot(self), goes_on);
+    /* The cache is not the process's memory, and the system slows a writer down before it runs out. */
+    self->bulk.uses_cache = *goes_on;
     /* Those that have written their part go on serving the others in this vote. */
-    write_own_part(self);
+    do_own_part(self, put_own_tensors);
     TG_TRY(agree(ranks, TG_OK, goes_on));
-    return agree(ranks, conclude(self), goes_on);
+    return *goes_on ? TG_OK : agree(ranks, conclude(self), goes_on);
 }
 
 static void forget_file(tg_writing *self) {

@@ -4,7 +4,7 @@
  * can open that file, and each gathers its own and writes them at their places. It then syncs them, and
  * leaves a receipt behind the file's end. Once the leader has read every receipt it completes the checksum,
  * and gives the file its name. No message passes after the gathering, so the rest may run on threads beside
- * the training. */
+ * the training: from a snapshot, or where ranks should not hold one, from the system's page cache. */
 #ifndef TG_RUNTIME_CHECKPOINT_WRITING_H
 #define TG_RUNTIME_CHECKPOINT_WRITING_H
 
@@ -21,7 +21,7 @@ typedef struct tg_write_request {
     void *context;
     bool only_if_finite;
     bool waits_for_all; /* the ranks, however long they take to come */
-    bool may_go_on;     /* in the background, if that holds for all and their snapshots fit */
+    bool may_go_on;     /* in the background, if that holds for all */
     bool syncs;
     int synced_first; /* a file that must be on the disk before this one has its name */
 } tg_write_request;
@@ -50,11 +50,12 @@ typedef struct tg_writing {
 
     tg_bulk bulk; /* whose descriptor is -1 if this rank writes nothing */
     uint32_t checksum;
+    bool has_snapshot;
     tg_status status; /* of this rank's part */
     tg_message failure;
 } tg_writing;
 
-/* On every rank that saves. With `*out_goes_on`, the state has been copied, and tg_writing_finish must
+/* On every rank that saves. With `*out_goes_on`, the state is no longer needed, and tg_writing_finish must
  * follow, on any thread. Otherwise the file has been written, or all have the same failure. */
 tg_status tg_writing_start(tg_writing *writing, const tg_write_request *request, bool *out_goes_on);
 /* The leader's status is that of the whole file. */

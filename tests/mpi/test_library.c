@@ -8,6 +8,7 @@
 #include "base/alloc.h"
 #include "comm/launcher.h"
 #include "comm/ranks.h"
+#include "tegula/checkpoint.h"
 #include "tegula/executor.h"
 #include "tests/support/check.h"
 
@@ -172,6 +173,49 @@ TEST(ranks_read_and_save_alone_while_the_others_go_on) {
     assert_ok(tg_ranks_agree(ranks, TG_OK, NULL));
 }
 
+static void count_cached_writes(void *count, tg_log_level level, const char *message) {
+    (void)level;
+    *(int *)count += strstr(message, "in the background, from the page cache") != NULL;
+}
+
+TEST(ranks_that_divide_the_weights_write_in_the_background_without_a_snapshot) {
+    tg_machine_options machine;
+    tg_machine_options_init(&machine);
+    machine.ranks = ranks;
+    tg_options options;
+    tg_options_init(&options);
+    options.machine = &machine;
+    options.replicas = ranks->count;
+    options.micro_batch = 1;
+    options.shard = TG_SHARD_WEIGHTS;
+    trainer own;
+    tg_dataset *data = NULL;
+    assert_ok(tg_model_open("mlp:width=16", 3, &own.model));
+    assert_ok(tg_executor_create(own.model, &options, NULL, &own.executor));
+    assert_ok(tg_executor_synthetic_data(own.executor, &data));
+    assert_ok(tg_executor_set_data(own.executor, data, NULL));
+    char path[64];
+    snprintf(path, sizeof path, "sharded-by-%ld.safetensors", (long)getppid());
+    tg_checkpointer *writer = NULL;
+    assert_ok(tg_checkpointer_create_shared(ranks, path, &writer));
+    int cached_writes = 0;
+    tg_log_set_callback(count_cached_writes, &cached_writes);
+    assert_ok(tg_executor_train(own.executor, 2, NULL));
+    assert_ok(tg_checkpointer_write(writer, own.executor, NULL));
+    assert_ok(tg_executor_train(own.executor, 1, NULL));
+    assert_ok(tg_ranks_agree(ranks, tg_checkpointer_wait(writer), NULL));
+    tg_log_set_callback(NULL, NULL);
+    assert_int_equal(cached_writes, 1);
+    assert_int_equal(tg_executor_transfers(own.executor)->snapshots, 0);
+    assert_ok(tg_executor_load_state(own.executor, path));
+    assert_int_equal(tg_executor_steps(own.executor), 2);
+    assert_ok(tg_ranks_agree(ranks, TG_OK, NULL));
+    unlink(path);
+    tg_checkpointer_destroy(writer);
+    destroy(own);
+    tg_dataset_destroy(data);
+}
+
 static tg_status fill_with_rank(void *context, int64_t step, const tg_array *arrays, int32_t count) {
     (void)context, (void)count;
     *(float *)arrays->data = (float)(step > 0 && ranks->rank == 3);
@@ -233,6 +277,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_message_may_pass_the_limits_on_bytes_and_tags),
         cmocka_unit_test(every_rank_gets_the_outputs_and_weights_of_one_process),
         cmocka_unit_test(ranks_read_and_save_alone_while_the_others_go_on),
+        cmocka_unit_test(ranks_that_divide_the_weights_write_in_the_background_without_a_snapshot),
         cmocka_unit_test(other_rows_or_calls_are_refused_on_every_rank),
         cmocka_unit_test(one_ranks_failure_or_stop_reaches_all),
     };

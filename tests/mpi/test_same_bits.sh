@@ -73,6 +73,11 @@ for more in "--devices 2 --replicas 2 --accumulate 3 --recompute" "--replicas 4 
     done
 done
 
+# Ranks that divide the weights take no snapshot, and still complete each checkpoint beside the next step.
+layout=("$small_gpt" --data synthetic --steps 3 --replicas 2 --micro-batch 1 --shard weights --checkpoint-every 1)
+alone "${layout[@]}"
+agrees 2 "${layout[@]}"
+
 # Skips and running statistics, with two replicas on each rank.
 layout=(unet --data synthetic --steps 2 --devices 2 --replicas 4 --accumulate 2 --micro-batch 2)
 alone "${layout[@]}"
