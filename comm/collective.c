@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "comm/mesh.h"
 #include "comm/ranks.h"
 
 /* For each rank, on average. From here on the bytes take longer than the messages. */
@@ -73,7 +74,18 @@ typedef struct gathering {
     int64_t bytes_each;
     const int64_t *offsets;
     tg_request_group group;
+    const tg_mesh *mesh; /* if only the ranks along its replicas take part, each with one record */
 } gathering;
+
+static int32_t record_count(const tg_ranks *ranks, const gathering *self) {
+    return self->mesh ? self->mesh->replica_count / self->mesh->replicas.count : ranks->count;
+}
+
+static int32_t owner_of(const gathering *self, int32_t record) {
+    const tg_mesh *mesh = self->mesh;
+    return mesh ? tg_mesh_owner(mesh, record * mesh->replicas.count, mesh->devices.first, mesh->members.first)
+                : record;
+}
 
 static int64_t offset_of(const gathering *self, int32_t rank) {
     return self->offsets ? self->offsets[rank] : rank * self->bytes_each;
@@ -82,8 +94,8 @@ static int64_t offset_of(const gathering *self, int32_t rank) {
 /* The records of `count` ranks from `first` on, round the circle. */
 static void start_records(tg_ranks *ranks, gathering *self, int32_t first, int32_t count, int32_t peer,
                           bool sends) {
-    const int32_t ends[][2] = {{first, (int32_t)tg_min((int64_t)first + count, ranks->count)},
-                               {0, (int32_t)tg_max((int64_t)first + count - ranks->count, 0)}};
+    const int32_t ends[][2] = {{first, (int32_t)tg_min((int64_t)first + count, record_count(ranks, self))},
+                               {0, (int32_t)tg_max((int64_t)first + count - record_count(ranks, self), 0)}};
     for (int i = 0; i < TG_COUNT_OF(ends); i++) {
         int64_t begin = offset_of(self, ends[i][0]);
         int64_t bytes = offset_of(self, ends[i][1]) - begin;
@@ -95,13 +107,14 @@ static void start_records(tg_ranks *ranks, gathering *self, int32_t first, int32
 }
 
 /* Bruck's rounds, in place. */
-static tg_status gather_in_rounds(tg_ranks *ranks, gathering *self) {
-    for (int64_t held = 1; held < ranks->count; held *= 2) {
-        int32_t count = (int32_t)tg_min(held, ranks->count - held);
-        int32_t ahead = (int32_t)((ranks->rank + held) % ranks->count);
-        int32_t behind = (int32_t)((ranks->rank + ranks->count - held) % ranks->count);
-        start_records(ranks, self, ahead, count, ahead, false);
-        start_records(ranks, self, ranks->rank, count, behind, true);
+static tg_status gather_in_rounds(tg_ranks *ranks, gathering *self, int32_t own) {
+    const int64_t total = record_count(ranks, self);
+    for (int64_t held = 1; held < total; held *= 2) {
+        int32_t count = (int32_t)tg_min(held, total - held);
+        int32_t ahead = (int32_t)((own + held) % total);
+        int32_t behind = (int32_t)((own + total - held) % total);
+        start_records(ranks, self, ahead, count, owner_of(self, ahead), false);
+        start_records(ranks, self, own, count, owner_of(self, behind), true);
         TG_TRY(tg_ranks_wait(ranks, &self->group));
     }
     return TG_OK;
@@ -128,15 +141,21 @@ static tg_status gather_by_mpi(tg_ranks *ranks, gathering *self, tg_mpi_collecti
 tg_status tg_ranks_all_gather(tg_ranks *ranks, const char *what, void *records, int64_t bytes_each,
                               const int64_t *offsets) {
     TG_RANKS_LOCKED(ranks);
-    gathering self = {records, bytes_each, offsets, {.what = what}};
+    gathering self = {records, bytes_each, offsets, .group.what = what};
     return offset_of(&self, ranks->count) / ranks->count < LARGE_RECORD_BYTES
-               ? gather_in_rounds(ranks, &self)
+               ? gather_in_rounds(ranks, &self, ranks->rank)
                : gather_by_mpi(ranks, &self, TG_MPI_ALL_GATHER);
+}
+
+tg_status tg_mesh_all_gather(const tg_mesh *mesh, const char *what, void *records, int64_t bytes_each) {
+    TG_RANKS_LOCKED(mesh->ranks);
+    gathering self = {records, bytes_each * mesh->replicas.count, .group.what = what, .mesh = mesh};
+    return gather_in_rounds(mesh->ranks, &self, mesh->replicas.first / mesh->replicas.count);
 }
 
 tg_status tg_ranks_gather(tg_ranks *ranks, const char *what, void *records, const int64_t *offsets) {
     TG_RANKS_LOCKED(ranks);
-    return gather_by_mpi(ranks, &(gathering){records, 0, offsets, {.what = what}}, TG_MPI_GATHER);
+    return gather_by_mpi(ranks, &(gathering){records, 0, offsets, .group.what = what}, TG_MPI_GATHER);
 }
 
 tg_status tg_ranks_broadcast(tg_ranks *ranks, const char *what, void *data, int bytes) {

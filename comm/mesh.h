@@ -79,4 +79,8 @@ tg_mesh tg_mesh_with_replicas_first(const tg_mesh *mesh);
 tg_mesh tg_mesh_of_rank(const tg_mesh *mesh, int32_t rank);
 int32_t tg_mesh_owner(const tg_mesh *mesh, int32_t replica, int32_t device, int32_t member);
 
+/* Among the ranks that have this one's devices and members, in place: each has a record of `bytes_each` for
+ * each of its replicas, and gets the others'. */
+tg_status tg_mesh_all_gather(const tg_mesh *mesh, const char *what, void *records, int64_t bytes_each);
+
 #endif

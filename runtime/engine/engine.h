@@ -38,6 +38,11 @@ void tg_arena_release(tg_arena *arena);
  * and the host call at the end of the step asks for the fault. The caller destroys the engine either way. */
 tg_status tg_engine_plan(const tg_program *program, const tg_machine_options *options, const tg_mesh *mesh,
                          tg_engine **out_engine);
+/* Optional, before loading a training step: see runtime/engine/deferred_gathers.h. `step_start` is the
+ * instruction that follows the step's first host call. */
+tg_status tg_engine_defer_gathers(tg_engine *engine, int32_t step_start);
+/* By tensor: whether a step gathers the weight as it starts, and leaves it scattered. NULL for none. */
+const bool *tg_engine_deferred_weights(const tg_engine *engine);
 /* `copies` are the state's, by tensor. The arena grows if need be, and the caller gets `extra_bytes` of it.
  */
 tg_status tg_engine_load(tg_engine *engine, const tg_device_copy *const *copies, tg_arena *arena,

@@ -7,6 +7,7 @@
 #include <stdatomic.h>
 
 #include "comm/comm.h"
+#include "runtime/engine/deferred_gathers.h"
 #include "runtime/engine/engine.h"
 #include "runtime/engine/poison.h"
 #include "scheduler/pool/dag.h"
@@ -41,6 +42,7 @@ struct tg_engine {
     tg_storage storage;
     tg_poison poison; /* zeroed when nothing is poisoned */
     tg_comm *comm;
+    tg_deferred_gathers deferred_gathers;
     struct tg_offload_queues *offload_queues; /* or NULL */
     char **streams;
     tg_trace *trace; /* or NULL */

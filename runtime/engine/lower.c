@@ -76,8 +76,16 @@ static tg_status lower_for(tg_task_graph_builder *builder, const tg_instruction 
     return TG_OK;
 }
 
+static bool is_deferred(const tg_engine *engine, const tg_instruction *collective) {
+    return tg_gather_is_deferred(&engine->deferred_gathers, collective->destination) &&
+           engine->program->tensors.items[collective->tensor].is_view;
+}
+
 static tg_status lower(tg_task_graph_builder *builder, int32_t index, const tg_frame *frame) {
     const tg_instruction *instruction = &builder->engine->program->instructions.items[index];
+    const tg_deferred_gathers *gathers = &builder->engine->deferred_gathers;
+    for (int32_t i = 0; index == gathers->place && i < gathers->count; i++)
+        TG_TRY(tg_task_graph_builder_add(builder, gathers->instructions[i], frame));
     if (instruction->is_barrier) TG_TRY(tg_task_graph_builder_end(builder));
     switch (instruction->kind) {
     case TG_INSTRUCTION_SEQUENCE:
@@ -97,6 +105,9 @@ static tg_status lower(tg_task_graph_builder *builder, int32_t index, const tg_f
         return lower_control(builder, TG_COMMAND_IF, instruction, frame);
     case TG_INSTRUCTION_WHILE:
         return lower_control(builder, TG_COMMAND_WHILE, instruction, frame);
+    case TG_INSTRUCTION_COLLECTIVE:
+        return is_deferred(builder->engine, instruction) ? TG_OK
+                                                         : tg_task_graph_builder_add(builder, index, frame);
     default:
         return tg_task_graph_builder_add(builder, index, frame);
     }

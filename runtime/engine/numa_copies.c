@@ -100,6 +100,7 @@ static bool is_weight(const survey *self, int32_t index) {
     return (tensor->is_state || self->uses[index].is_derived) && !tensor->is_transient &&
            !tensor->is_offloaded && tg_storage_has_tensor(storage, index) &&
            !tg_storage_may_move(storage, index) &&
+           !tg_gather_is_deferred(&self->engine->deferred_gathers, index) &&
            tg_shape_bytes(&tensor->shape, tensor->type) >= SMALLEST_BYTES;
 }
 

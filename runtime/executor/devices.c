@@ -70,6 +70,8 @@ static tg_status load(tg_executor *executor, tg_executable *executable) {
     const tg_compilation *compiled = executable->compiled;
     tg_state *state = &executor->state;
     TG_TRY(tg_engine_plan(&compiled->program, &state->machine, &state->devices.mesh, &executable->engine));
+    if (compiled->entry_point == TG_ENTRY_STEP)
+        TG_TRY(tg_engine_defer_gathers(executable->engine, compiled->begin));
     state->offload_dir = executor->arena.offload_dir = executable->settings.options.offload_dir;
     TG_TRY(tg_state_bind(state, &executable->bindings));
     int64_t bytes = 0;
@@ -152,8 +154,9 @@ static tg_status take_turn(tg_executor *executor, tg_executable *executable, boo
     bool is_changed = false;
     tg_status status = tg_state_update(state, bindings, is_attaching, &is_changed);
     if (is_changed) tg_engine_repeat_setup(executable->engine);
-    if (!needs) return status;
-    TG_TRY(tg_ranks_agree(state->devices.mesh.ranks, status, NULL));
+    TG_TRY(needs ? tg_ranks_agree(state->devices.mesh.ranks, status, NULL) : status);
+    if (state->devices.mesh.ranks)
+        TG_TRY(tg_state_gather(state, bindings, tg_engine_deferred_weights(executable->engine), enters));
     if (!enters) return TG_OK;
     TG_TRY(make_room(executor, executable));
     return tg_executor_trim_cache(executor);

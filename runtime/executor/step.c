@@ -301,6 +301,7 @@ tg_status tg_executor_end_step(void *context, const tg_frame *frame) {
     executor->holds_rows = false;
     /* Again, since a host call may have read the model. */
     tg_state_mark_trained(&executor->state, &executable->bindings);
+    tg_bindings_mark_scattered(&executable->bindings, tg_engine_deferred_weights(executable->engine));
     if (executor->coordinator)
         TG_TRY(executor->coordinator->end_step(executor));
     else

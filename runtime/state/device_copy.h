@@ -32,6 +32,9 @@ typedef struct tg_device_copy {
     _Atomic int64_t rounded_version; /* the last that it was given in more digits than it holds */
     int32_t references;              /* the bindings' */
     bool is_for_training;
+    /* Each replica has only its own shard up to date, until the ranks gather them. It is alike on all ranks,
+     * so it changes only in what they do together, under their lock. */
+    bool is_scattered;
     bool is_counted; /* while the copies of several programs are added up */
     tg_devices devices;
     tg_store_layout layout;
@@ -102,6 +105,8 @@ tg_status tg_unpack_parts(const tg_store_layout *layout, tg_isa isa, float *stor
 /* Under the lock, for a copy that lies over ranks. Each binding gives it a new number, which all ranks have
  * alike since they bind between the same two votes. */
 void tg_ranks_number(tg_device_copy *copy, int32_t binding);
+/* On all ranks together, for a scattered copy. */
+tg_status tg_device_copy_gather(tg_device_copy *copy);
 void tg_ranks_retire(tg_device_copy *copy);
 
 #endif

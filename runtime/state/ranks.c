@@ -11,9 +11,9 @@ static bool supplies(const tg_store_layout *layout, const tg_mesh *from, const t
            (tg_is_split(&layout->split) || from->members.first == to->members.first);
 }
 
-static const tg_device_copy *asked_by(tg_ranks *ranks, const tg_vote *votes, int32_t rank) {
+static tg_device_copy *asked_by(tg_ranks *ranks, const tg_vote *votes, int32_t rank) {
     if (votes[rank].urgency != TG_FETCHING || votes[rank].value & TG_OUTPUT_MARK) return NULL;
-    const tg_device_copy *copy = ranks->shared;
+    tg_device_copy *copy = ranks->shared;
     while (copy && copy->number != votes[rank].value) copy = copy->next_shared;
     if (!copy)
         tg_ranks_break(ranks,
@@ -101,8 +101,11 @@ static tg_status serve(tg_ranks *ranks, const tg_vote *votes, void *out_stored) 
     if (!asked) tg_ranks_break(ranks, "rank %d: %s", ranks->rank, tg_last_error());
     int32_t most = 0;
     for (int32_t rank = 0; asked && rank < ranks->count; rank++) {
-        asked[rank] = asked_by(ranks, votes, rank);
-        if (asked[rank]) most = (int32_t)tg_max(most, members_sent(asked[rank]));
+        tg_device_copy *copy = asked_by(ranks, votes, rank);
+        if (!copy) continue;
+        if (copy->is_scattered) TG_TRY(tg_device_copy_gather(copy));
+        asked[rank] = copy;
+        most = (int32_t)tg_max(most, members_sent(copy));
     }
     for (int32_t nth = 0; nth < most; nth++) TG_TRY(move_member(ranks, asked, nth, out_stored));
     return tg_ranks_check(ranks);

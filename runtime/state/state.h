@@ -88,6 +88,12 @@ void tg_state_leave_model(const tg_state *state, const tg_model *model);
 tg_status tg_state_update(tg_state *state, tg_bindings *bindings, bool is_attaching, bool *out_is_changed);
 /* The program is writing what it changes, so those copies alone are fresh. */
 void tg_state_mark_trained(tg_state *state, const tg_bindings *bindings);
+/* For a program that leaves its all-gathers to its next step. `deferred` is by tensor, or NULL for none. */
+void tg_bindings_mark_scattered(const tg_bindings *bindings, const bool *deferred);
+/* On all ranks together: gathers the scattered copies, but for those that the program gathers itself.
+ * `is_entering` if it has not made the executor's last call. */
+tg_status tg_state_gather(const tg_state *state, const tg_bindings *bindings, const bool *deferred,
+                          bool is_entering);
 void tg_state_count_slots(tg_state *state, tg_direction direction);
 
 /* Whether another state has trained it since the host last read it. */

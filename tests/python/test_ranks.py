@@ -44,6 +44,37 @@ def test_shapes_and_executors_share_their_state_over_ranks(script):
     assert script(source, launcher=MPIRUN) == 2 * "same "
 
 
+def test_whoever_uses_the_weights_between_steps_gets_them_whole(script):
+    """A trainer leaves its all-gathers to its next step. No size here divides among the replicas."""
+    source = """
+        import sys, torch, tegula.torch as poptorch
+
+        class Model(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.first, self.last = torch.nn.Linear(7, 301), torch.nn.Linear(301, 257)
+
+            def forward(self, x):
+                return self.last(self.first(x).tanh()).square().mean()
+
+        torch.manual_seed(0)
+        model, x = Model(), torch.randn(8, 7)
+        options = poptorch.Options().replicationFactor(4)
+        both, one = (
+            poptorch.trainingModel(model, options, poptorch.optim.SGD(part.parameters(), 0.5))
+            for part in (model, model.last)
+        )
+        seen = [executor(x).tolist() for executor in (both, both, one, both, one, one, both)]
+        evaluator = poptorch.inferenceModel(model, options)
+        seen += [executor(x).tolist() for executor in (evaluator, both, evaluator, one, evaluator, both)]
+        with torch.no_grad():
+            model.first.bias.mul_(2)
+        seen += [executor(x).tolist() for executor in (both, evaluator, both)]
+        sys.stdout.write(f"{seen} {[value.sum().item() for value in model.state_dict().values()]}\\n")
+    """
+    assert script(source, launcher=MPIRUN) == 2 * script(source)
+
+
 TRAINING = """
     import sys, numpy, tegula
     machine = tegula.Machine(ranks={ranks})
@@ -65,6 +96,16 @@ def test_an_mpi4py_communicator(script):
 def test_an_exception_on_one_rank_ends_all(script):
     source = TRAINING.format(ranks="'launcher'", on_rank_1="raise KeyError('only here')")
     with pytest.raises(AssertionError, match="only here"):
+        script(source, launcher=MPIRUN)
+
+
+def test_ranks_that_add_up_other_counts_are_told_so(script):
+    source = """
+        import numpy, tegula
+        executor = tegula.Executor(tegula.open_model("tiny"), replicas=2)
+        executor.ranks.add_up("the marks", numpy.ones(1 + executor.ranks.rank, numpy.int64))
+    """
+    with pytest.raises(AssertionError, match="adds up 1 values of the marks, but rank 1 adds up 2"):
         script(source, launcher=MPIRUN)
 
 
