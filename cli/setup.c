@@ -80,7 +80,7 @@ const cli_flag cli_batch_flags[] = {
 };
 
 const cli_flag cli_target_flags[] = {
-    {"--target", "host|ipu-mk1|ipu-mk2|ipu-bow|FILE.json", CLI_TEXT, FIELD(machine.target),
+    {"--target", "host|ipu-mk1|ipu-mk2|ipu-bow|a100|h100|wormhole|FILE.json", CLI_TEXT, FIELD(machine.target),
      .help = "the machine to compile for (default host)"},
     {"--tiles", "N", CLI_INTEGER, FIELD(machine.tile_count), "per device, in place of the target's", 1,
      CLI_MOST_TILES},

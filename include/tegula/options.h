@@ -104,7 +104,7 @@ typedef enum tg_exchange_mode {
 /* The simulated machine, and how it is run. Only the first three affect results. */
 typedef struct tg_machine_options {
     size_t size;
-    const char *target;  /* "host" (or NULL), "ipu-mk1", "ipu-mk2", a JSON file, or such a file's text */
+    const char *target;  /* "host" (or NULL), a preset such as "a100", a JSON file, or such a file's text */
     int64_t tile_count;  /* 0: the target's */
     int64_t tile_memory; /* bytes; 0: the target's */
     tg_exchange_mode exchange;

@@ -48,7 +48,11 @@ offers 'mlp model.onnx' train --recompute m
 offers 'adam adamw' train mlp --optimizer a
 offers mse train mlp --loss m
 offers 'ipu-bow ipu-mk1 ipu-mk2' plan mlp --target i
-offers 'host host target.json' plan mlp --target h
+offers 'h100 host host target.json' plan mlp --target h
+for preset in "$TEGULA_SOURCE"/tiles/presets/*.json; do
+    name=$(basename "$preset" .json)
+    offers "$name" plan mlp --target "$name"
+done
 offers synthetic train mlp --data sy
 offers 'zb-h1 zb-h2 zb-v' train mlp --schedule z
 offers 'all auto' schedule a

@@ -198,7 +198,7 @@ class Options(Settings):
         return self
 
     def setTarget(self, target: str | os.PathLike[str] | None = None, **machine: Any) -> "Options":
-        """Tegula's own: "host", "ipu-mk1", "ipu-mk2" or a JSON file, and other fields of `tegula.Machine`."""
+        """Tegula's own: "host", a preset's name or a JSON file, and other fields of `tegula.Machine`."""
         self.machine = dataclasses.replace(self.machine, target=target or self.machine.target, **machine)
         return self
 
