@@ -53,7 +53,8 @@ static double flops_of(const finder *self, const tg_node *node) {
 
 static bool is_pure(const tg_node *node) {
     const tg_op *op = node->op;
-    return (op->tile || op->is_alias) && !op->has_effect && !op->updates && !op->pattern && !node->is_kept;
+    return (op->tile || op->is_alias) && !op->has_effect && !op->updates && !op->pattern && !node->is_kept &&
+           node->guard == TG_NO_VALUE;
 }
 
 /* A weight that another stage reads would have a copy there, so a pipeline's masks do without weights. */

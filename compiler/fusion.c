@@ -17,7 +17,7 @@ static bool updates_input(const tg_node *node, int input) {
 }
 
 static int32_t count_operands(const tg_node *node) {
-    int32_t count = node->output_count;
+    int32_t count = node->output_count + (node->guard != TG_NO_VALUE);
     for (int i = 0; i < node->input_count; i++) count += node->inputs[i] != TG_NO_VALUE;
     return count;
 }
@@ -86,7 +86,7 @@ static bool can_follow(const tg_compiler *compiler, int32_t index, tg_value chai
     /* Each operand may need a second block, to be converted in. */
     if (chain == TG_NO_VALUE || !first->op->tile || first->stage != node->stage ||
         first->phase != node->phase || first->loop != node->loop || first->trip_count != node->trip_count ||
-        cluster->node_count == TG_MAX_FUSED ||
+        first->guard != node->guard || cluster->node_count == TG_MAX_FUSED ||
         2 * (cluster->operand_count + count_operands(node)) > TG_MAX_OPERANDS)
         return false;
     tg_tiling anchor;
@@ -176,6 +176,7 @@ static void count_reads(tg_compiler *compiler) {
     const tg_graph *graph = compiler->graph;
     for (int32_t n = 0; n < graph->nodes.count; n++) {
         const tg_node *node = graph->nodes.items[n];
+        if (node->guard != TG_NO_VALUE) compiler->reads[node->guard]++;
         for (int i = 0; !node->op->is_alias && i < node->input_count; i++)
             if (node->inputs[i] != TG_NO_VALUE) compiler->reads[tg_graph_storage(graph, node->inputs[i])]++;
     }

@@ -124,7 +124,8 @@ static tg_status take_squares(tg_norm_meter *meter, int32_t operand, tg_placemen
 
 tg_status tg_norm_meter_take(tg_norm_meter *meter, int32_t cluster, tg_placement *placement,
                              tg_fused_kernel *fused_kernel) {
-    if (meter->compiler->clusters.items[cluster].nodes[0]->loop) return TG_OK;
+    const tg_node *node = meter->compiler->clusters.items[cluster].nodes[0];
+    if (node->loop || node->guard != TG_NO_VALUE) return TG_OK;
     for (int32_t i = 0, count = fused_kernel->operand_count; i < count; i++) {
         const tg_value value = fused_kernel->values[i];
         const tg_cover *cover = &fused_kernel->operands[i].cover;

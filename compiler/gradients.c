@@ -39,6 +39,7 @@ static bool *find_differentiable(tg_compiler *compiler) {
 static void contribute(tg_compiler *compiler, tg_value value, tg_value gradient) {
     tg_graph *graph = compiler->graph;
     if (gradient == TG_NO_VALUE) return;
+    graph->guard = tg_graph_guard_of(graph, value);
     gradient = tg_cast(graph, gradient, tg_graph_type(graph, value));
     tg_value *sum = &compiler->gradient_of[value];
     *sum = *sum == TG_NO_VALUE ? gradient : tg_add(graph, *sum, gradient);
@@ -68,6 +69,7 @@ static void differentiate(tg_compiler *compiler, const tg_node *node, const bool
         for (int i = 0; i < node->input_count && graph->status == TG_OK; i++) {
             if (!backward.wanted[i] || weight_only[node->inputs[i]] != of_weights) continue;
             graph->stage = node->stage;
+            graph->guard = node->guard;
             graph->phase = of_weights ? TG_PHASE_WEIGHT_GRADIENT : TG_PHASE_INPUT_GRADIENT;
             contribute(compiler, node->inputs[i], node->op->gradient(&backward, i));
         }
@@ -78,6 +80,7 @@ static void seed(tg_compiler *compiler, const tg_term *term, const bool *wanted)
     tg_graph *graph = compiler->graph;
     tg_value result = graph->results.items[term->result].value;
     graph->layer = TG_LOSS_LAYER;
+    graph->guard = TG_NO_VALUE;
     graph->stage = tg_graph_info(graph, result)->stage;
     graph->phase = TG_PHASE_INPUT_GRADIENT;
     tg_value factor = tg_graph_copy_source(graph, term->seed);
@@ -104,5 +107,6 @@ tg_status tg_pass_gradients(tg_compiler *compiler) {
         seed(compiler, &compiler->out->terms.items[t], wanted);
     for (int32_t n = forward_node_count - 1; n >= 0 && graph->status == TG_OK; n--)
         differentiate(compiler, graph->nodes.items[n], wanted, weight_only, copies);
+    graph->guard = TG_NO_VALUE;
     return graph->status;
 }

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "compiler/gradient_norm.h"
+#include "compiler/guards.h"
 #include "compiler/layers.h"
 #include "compiler/live_calls.h"
 #include "compiler/partials.h"
@@ -36,6 +37,7 @@ typedef struct mapper {
     int32_t cluster;       /* the one being mapped */
     tg_row_sums row_sums;
     tg_norm_meter norm_meter;
+    tg_guards guards;
     tg_tiling tilings[2]; /* too large for the stack of a caller's thread */
     tg_fused_kernel fused_kernels[2];
 } mapper;
@@ -127,6 +129,8 @@ static tg_status add_set(mapper *self, int slot, tg_placement *placement, const 
     TG_TRY(tg_row_sums_take(&self->row_sums, placement, fused_kernel));
     TG_TRY(tg_skip_dead_rows(self->compiler, fused_kernel));
     TG_TRY(tg_norm_meter_take(&self->norm_meter, self->cluster, placement, fused_kernel));
+    uint64_t cleared = 0;
+    TG_TRY(tg_guards_add(&self->guards, node, fused_kernel, &cleared));
     tg_vertex_group group = {
         .grid = placement->grid,
         .operands = tg_heap_copy(heap, fused_kernel->operands,
@@ -135,7 +139,9 @@ static tg_status add_set(mapper *self, int slot, tg_placement *placement, const 
         .calls = tg_heap_copy(heap, fused_kernel->calls, (size_t)fused_kernel->call_count * sizeof(tg_call)),
         .call_count = fused_kernel->call_count,
         .work = placement->split.work,
-        .slicing = placement->split.slicing};
+        .slicing = placement->split.slicing,
+        .is_conditional = node->guard != TG_NO_VALUE,
+        .cleared = cleared};
     tg_compute_set set = {.name = name,
                           .layer = node->layer,
                           .origin = node->origin,
@@ -303,6 +309,7 @@ static tg_status map_all(mapper *self) {
     for (int32_t c = 0; c < compiler->clusters.count; c++)
         for (int32_t n = 0; n < compiler->clusters.items[c].node_count; n++)
             note_reads(self, c, compiler->clusters.items[c].nodes[n]);
+    TG_TRY(tg_guards_find(compiler, &self->guards));
     TG_TRY(tg_row_sums_find(compiler, self->is_written, &self->row_sums));
     TG_TRY(tg_norm_meter_init(compiler, self->row_sums.partials, &self->norm_meter));
     for (int32_t c = 0; c < compiler->clusters.count; c++) {

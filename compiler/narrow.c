@@ -68,8 +68,8 @@ static bool can_serve(const tg_graph *graph, const tg_node *earlier, const tg_no
     const bool is_in_time = earlier->phase == node->phase || (earlier->phase == TG_PHASE_INPUT_GRADIENT &&
                                                               node->phase == TG_PHASE_WEIGHT_GRADIENT);
     return is_in_time && earlier->op == node->op && earlier->loop == node->loop &&
-           earlier->trip_count == node->trip_count && earlier->stage == node->stage &&
-           earlier->inputs[1] == node->inputs[1] &&
+           earlier->guard == node->guard && earlier->trip_count == node->trip_count &&
+           earlier->stage == node->stage && earlier->inputs[1] == node->inputs[1] &&
            tg_shape_equal(tg_graph_shape(graph, earlier->inputs[0]),
                           tg_graph_shape(graph, node->inputs[0])) &&
            memcmp(earlier->attributes, node->attributes, node->op->attribute_bytes) == 0;
@@ -84,7 +84,10 @@ static void share_form(tg_graph *graph, tg_node *node, void *context) {
         tg_graph_keep(graph, node);
         return;
     }
-    if (is_made_ahead(self->compiler, node)) node->phase = TG_PHASE_BEGIN;
+    if (is_made_ahead(self->compiler, node)) {
+        node->phase = TG_PHASE_BEGIN;
+        node->guard = TG_NO_VALUE;
+    }
     if (node->loop && !tg_changes_in_loop(graph, node, node->inputs[0])) node->trip_count = 1;
     form **first = &self->forms[tg_graph_storage(graph, node->inputs[0])];
     for (const form *each = *first; each; each = each->next) {

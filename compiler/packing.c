@@ -77,8 +77,12 @@ static tg_value as_stored(const packer *self, tg_graph *graph, tg_value value, b
     weight_use *use = value != TG_NO_VALUE && value < self->value_count ? &self->uses[value] : NULL;
     if (!use || !use->packing) return value;
     if (use->packed == TG_NO_VALUE) use->packed = tg_add_packed(graph, value, use->packing);
-    if (!stays_packed && use->unpacked == TG_NO_VALUE)
+    if (!stays_packed && use->unpacked == TG_NO_VALUE) {
+        const tg_value guard = graph->guard;
+        graph->guard = TG_NO_VALUE; /* later readers share it */
         use->unpacked = tg_unpack(graph, use->packed, use->packing);
+        graph->guard = guard;
+    }
     return stays_packed ? use->packed : use->unpacked;
 }
 

@@ -85,7 +85,7 @@ static void survey(rematerializer *self) {
 /* Its inputs must be stashed anyway, or be no activations, and must not have changed by then. */
 static bool can_inline(const rematerializer *self, const tg_node *node) {
     const value_use *use = &self->uses[node->outputs[0]];
-    if (!use->is_stashed || use->has_block_reader ||
+    if (!use->is_stashed || use->has_block_reader || node->guard != TG_NO_VALUE ||
         tg_shape_count(tg_graph_shape(self->graph, node->outputs[0])) < TG_LEAST_MOVED_ELEMENTS)
         return false;
     for (int i = 0; i < node->input_count; i++) {
@@ -116,7 +116,8 @@ static void choose_inlined(rematerializer *self) {
 
 /* Adds the node's arithmetic, unless it cannot be repeated or is a product. */
 static bool add_work(const rematerializer *self, const tg_node *node, estimate *cost) {
-    if (!node || !node->op->tile || node->op->expand || node->op->has_effect || node->op->updates)
+    if (!node || !node->op->tile || node->op->expand || node->op->has_effect || node->op->updates ||
+        node->guard != TG_NO_VALUE)
         return false;
     for (int i = 0; i < node->input_count; i++)
         if (node->inputs[i] != TG_NO_VALUE &&
@@ -269,6 +270,7 @@ static void insert_repeats(tg_graph *graph, tg_node *node, void *context) {
         graph->origin = again.origin;
         graph->stage = again.stage;
         graph->phase = each->phase;
+        graph->guard = TG_NO_VALUE;
         read_copies(at->self, &again, true);
         if (each->is_inlined) {
             at->self->uses[again.outputs[0]].inlined_copy = again.op->as_pointwise(graph, &again);

@@ -19,7 +19,7 @@ static tg_value last_input(const tg_compiler *compiler, const bool *is_updated, 
         if (is_updated[inputs[count++]]) return TG_NO_VALUE;
     }
     const tg_node *writer = count > 0 ? tg_graph_info(graph, inputs[last])->producer : NULL;
-    if (!writer || writer->loop) return TG_NO_VALUE;
+    if (!writer || writer->loop || writer->guard != node->guard) return TG_NO_VALUE;
     for (int i = 0; i < count; i++) {
         const tg_node *other = tg_graph_info(graph, inputs[i])->producer;
         if (inputs[i] != inputs[last] && other &&

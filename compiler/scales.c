@@ -51,9 +51,9 @@ static tg_value folded(const folder *self, tg_graph *graph, const tg_node *node)
     if (place != TG_NONE) linear = sole_source(self, graph, linear->inputs[!place], channels);
     tg_value scale = TG_NO_VALUE;
     tg_value shift = TG_NO_VALUE;
-    if (!linear || !linear->op->scale_weight || !is_fixed_f32(graph, linear->inputs[1]) ||
-        !node->op->as_affine(graph, node, &scale, &shift) || !tg_graph_is_fixed(graph, scale) ||
-        !tg_graph_is_fixed(graph, shift))
+    if (!linear || linear->guard != node->guard || !linear->op->scale_weight ||
+        !is_fixed_f32(graph, linear->inputs[1]) || !node->op->as_affine(graph, node, &scale, &shift) ||
+        !tg_graph_is_fixed(graph, scale) || !tg_graph_is_fixed(graph, shift))
         return TG_NO_VALUE;
     if (bias != TG_NO_VALUE)
         shift = tg_add(graph, tg_multiply(graph, tg_reshape(graph, bias, &TG_SHAPE(channels)), scale), shift);

@@ -116,7 +116,7 @@ static bool sort_operands(const head *self, const tg_tiling *tiling, uint32_t ax
 /* Whether a node that touches a wide value can work on slices of its rows. */
 static bool can_slice(const head *self, const tg_node *node, row_operands *out_has_rows) {
     if (!node->op->tile || node->op->updates || node->op->has_effect || node->is_kept ||
-        node->stage != tg_graph_info(self->graph, self->logits)->stage)
+        node->guard != TG_NO_VALUE || node->stage != tg_graph_info(self->graph, self->logits)->stage)
         return false;
     tg_tiling tiling;
     tg_tiling_describe(self->graph, node, self->compiler->target, &tiling);
@@ -305,6 +305,7 @@ static void add_slices(head *self) {
         tg_graph_check(graph, TG_NO_MEMORY);
         return;
     }
+    graph->guard = TG_NO_VALUE;
     clear_totals(self);
     graph->phase = TG_PHASE_INPUT_GRADIENT;
     for (int32_t slice = 0; slice < slice_count; slice++) {

@@ -21,7 +21,7 @@ bool *tg_find_weight_only(tg_compiler *compiler) {
     }
     for (int32_t n = 0; n < graph->nodes.count; n++) {
         const tg_node *node = graph->nodes.items[n];
-        bool all = !node->op->has_effect && !node->op->updates;
+        bool all = !node->op->has_effect && !node->op->updates && node->guard == TG_NO_VALUE;
         for (int i = 0; i < node->input_count; i++)
             all &= node->inputs[i] == TG_NO_VALUE || weight_only[node->inputs[i]];
         for (int i = 0; i < node->output_count; i++) weight_only[node->outputs[i]] = all;
@@ -102,6 +102,7 @@ static void build_stage(splitter *self, const tg_value *results, int32_t result_
     graph->phase = TG_PHASE_FORWARD;
     for (int32_t n = 0; n < own.count; n++) {
         graph->layer = own.items[n]->layer;
+        own.items[n]->guard = local_copy(self, own.items[n]->guard);
         for (int i = 0; i < own.items[n]->input_count; i++)
             own.items[n]->inputs[i] = local_copy(self, own.items[n]->inputs[i]);
     }

@@ -15,6 +15,7 @@ void tg_graph_init(tg_graph *graph, int32_t replica_count) {
                         .group_size = 1,
                         .random_state = TG_NO_VALUE,
                         .layer = "",
+                        .guard = TG_NO_VALUE,
                         .phase = TG_PHASE_FORWARD};
 }
 
@@ -107,6 +108,18 @@ tg_value tg_graph_random_state(tg_graph *graph, int32_t *out_stream) {
     return graph->random_state;
 }
 
+/* Work on fixed weights is done ahead of the steps, unless it has indices that may be wrong. */
+static bool takes_guard(const tg_graph *graph, const tg_op *op, const tg_value *inputs, int32_t input_count) {
+    if (op->is_alias || op->is_transfer || op->runs_on_host) return false;
+    bool is_harmless = !op->has_effect && !op->updates;
+    for (int i = 0; i < input_count; i++) {
+        const tg_value_info *info = tg_graph_info(graph, inputs[i]);
+        is_harmless &= inputs[i] == TG_NO_VALUE || info->role == TG_ROLE_CONSTANT ||
+                       (tg_graph_is_fixed(graph, inputs[i]) && tg_dtype_is_float(info->type));
+    }
+    return !is_harmless;
+}
+
 static tg_node *new_node(tg_graph *graph, const tg_op *op, const void *attributes, const tg_value *inputs,
                          int32_t input_count) {
     if (input_count > TG_MAX_INPUTS)
@@ -126,7 +139,8 @@ static tg_node *new_node(tg_graph *graph, const tg_op *op, const void *attribute
                       .phase = graph->phase,
                       .loop = graph->loop,
                       .trip_count = graph->trip_count,
-                      .segment = graph->segment};
+                      .segment = graph->segment,
+                      .guard = takes_guard(graph, op, inputs, input_count) ? graph->guard : TG_NO_VALUE};
     for (int i = 0; i < TG_MAX_INPUTS; i++) node->inputs[i] = i < input_count ? inputs[i] : TG_NO_VALUE;
     for (int i = 0; i < TG_MAX_OUTPUTS; i++) node->outputs[i] = TG_NO_VALUE;
     return node;
@@ -139,8 +153,8 @@ tg_outputs tg_graph_add(tg_graph *graph, const tg_op *op, const void *attributes
     if (node) {
         tg_signature signatures[TG_MAX_OUTPUTS] = {{0}};
         node->output_count = op->infer(graph, node, signatures);
-        bool is_derived = !op->has_effect && !op->updates;
-        bool is_pattern = op->pattern == TG_OPENS_PATTERN;
+        bool is_derived = !op->has_effect && !op->updates && node->guard == TG_NO_VALUE;
+        bool is_pattern = op->pattern == TG_OPENS_PATTERN || tg_graph_info(graph, node->guard)->is_pattern;
         for (int i = 0; i < input_count; i++) {
             is_derived &= inputs[i] == TG_NO_VALUE || tg_graph_is_fixed(graph, inputs[i]);
             is_pattern |= !op->pattern && tg_graph_info(graph, inputs[i])->is_pattern;
@@ -187,6 +201,16 @@ bool tg_graph_is_fixed(const tg_graph *graph, tg_value value) {
     const tg_value_info *info = tg_graph_info(graph, value);
     return (info->role == TG_ROLE_BUFFER && !info->is_in_place) || info->role == TG_ROLE_CONSTANT ||
            info->is_derived;
+}
+
+tg_value tg_graph_guard_of(const tg_graph *graph, tg_value value) {
+    const tg_node *producer = tg_graph_info(graph, tg_graph_storage(graph, value))->producer;
+    return producer ? producer->guard : TG_NO_VALUE;
+}
+
+bool tg_graph_is_within(const tg_graph *graph, tg_value guard, tg_value outer) {
+    while (guard != outer && guard != TG_NO_VALUE) guard = tg_graph_guard_of(graph, guard);
+    return guard == outer;
 }
 
 void tg_graph_keep(tg_graph *graph, tg_node *node) {

@@ -53,6 +53,9 @@ typedef struct tg_node {
     int64_t trip_count;         /* in that loop */
     int32_t segment; /* not 0: the model asks for the nodes that have it to be recomputed together */
     bool is_kept;    /* as if it had an effect, which its prepared form will */
+    /* TG_NO_VALUE, or a bool without axes. Where that is false the node does not run, and its outputs read as
+     * zeros. A reshape or a transfer has none, and nor has work on fixed weights that cannot fail. */
+    tg_value guard;
 } tg_node;
 
 typedef struct tg_value_info {
@@ -107,6 +110,7 @@ typedef struct tg_graph {
     const tg_node *loop;
     int64_t trip_count;
     int32_t segment;
+    tg_value guard;
 } tg_graph;
 
 void tg_graph_init(tg_graph *graph, int32_t replica_count);
@@ -161,10 +165,15 @@ tg_value tg_graph_storage(const tg_graph *graph, tg_value value);
 bool tg_graph_is_weight(const tg_graph *graph, tg_value value);
 /* Whether it is a buffer or a constant, or derived from such. Work on it is then seldom repeated. */
 bool tg_graph_is_fixed(const tg_graph *graph, tg_value value);
+/* That of the node which computes the value's storage. A guard's own is the one that it is nested in. */
+tg_value tg_graph_guard_of(const tg_graph *graph, tg_value value);
+/* Whether a guard is the other one, or nested in it. All are nested in TG_NO_VALUE. */
+bool tg_graph_is_within(const tg_graph *graph, tg_value guard, tg_value outer);
 
 /* Rewriting. A pass takes the nodes out of the graph, and then keeps each one or builds its replacement. */
 typedef void (*tg_rewrite_fn)(tg_graph *graph, tg_node *node, void *context);
-/* Calls `rewrite` on each node, with replaced inputs resolved and the graph's layer, stage and phase set. */
+/* Calls `rewrite` on each node, with replaced inputs resolved and the graph's layer, stage, phase and guard
+ * set. */
 tg_status tg_graph_rewrite(tg_graph *graph, tg_rewrite_fn rewrite, void *context);
 void tg_graph_keep(tg_graph *graph, tg_node *node);
 void tg_graph_replace(tg_graph *graph, tg_value old_value, tg_value new_value);

@@ -181,6 +181,8 @@ struct tg_op {
      * operands that follow the rows: see kernels/simd/row_runs.h. */
     bool sums_rows;
     enum { TG_OPENS_PATTERN = 1, TG_CLOSES_PATTERN } pattern; /* see graph/ops/custom_gradient.h */
+    /* See graph/ops/control.h. */
+    enum { TG_OPENS_LOOP = 1, TG_CLOSES_LOOP, TG_LEAVES_LOOP } in_loop;
     bool is_alias;        /* the output is the first input's memory under another shape */
     bool is_transfer;     /* brings its first input through a channel; see graph/ops/transfer.h */
     bool runs_on_host;    /* see graph/ops/host.h */

@@ -21,6 +21,7 @@ void tg_graph_print(const tg_graph *graph, FILE *file) {
         print_values(graph, node->inputs, node->input_count, file);
         fputs(node->output_count ? ") -> " : ")", file);
         print_values(graph, node->outputs, node->output_count, file);
+        if (node->guard != TG_NO_VALUE) fprintf(file, " if %%%d", node->guard);
         fputc('\n', file);
     }
 }

@@ -24,10 +24,12 @@ tg_status tg_graph_rewrite(tg_graph *graph, tg_rewrite_fn rewrite, void *context
         graph->stage = node->stage;
         graph->phase = node->phase;
         graph->segment = node->segment;
+        graph->guard = node->guard;
         rewrite(graph, node, context);
     }
     graph->origin = NULL;
     graph->segment = 0;
+    graph->guard = TG_NO_VALUE;
     for (int32_t r = 0; r < graph->results.count; r++)
         graph->results.items[r].value = tg_graph_resolve(graph, graph->results.items[r].value);
     return graph->status;
@@ -44,6 +46,7 @@ tg_status tg_graph_prune(tg_graph *graph) {
         for (int i = 0; i < node->output_count; i++) keep |= needed[node->outputs[i]];
         for (int i = 0; keep && i < node->input_count; i++)
             if (node->inputs[i] != TG_NO_VALUE) needed[node->inputs[i]] = true;
+        if (keep && node->guard != TG_NO_VALUE) needed[node->guard] = true;
         if (!keep) graph->nodes.items[n] = NULL;
     }
     int32_t kept = 0;

@@ -92,6 +92,8 @@ static void print_set(const tg_compute_set *set, FILE *file) {
             fprintf(file, "%s%" PRId64 "/%d", a ? " x " : " of ", grid->axes[a].extent, grid->axes[a].parts);
         const tg_slicing slicing = set->groups[0].slicing;
         if (slicing.points) fprintf(file, ", axis %d in slices of %" PRId64, slicing.axis, slicing.points);
+        if (set->groups->is_conditional)
+            fprintf(file, ", if t%d", set->groups->operands[set->groups->operand_count - 1].tensor);
     }
     fprintf(file, ", %" PRId64 " bytes exchanged;", set->exchange_bytes);
 }

@@ -86,6 +86,10 @@ typedef struct tg_vertex_group {
     int64_t local_bytes, workspace_bytes;
     /* Only operands that are read, and local blocks, are sliced. The workspace holds one slice of each. */
     tg_slicing slicing;
+    /* The `if` of one device, which holds up no other: the last operand is one bool. Where that is false a
+     * vertex makes no calls, and only writes zeros to the operands whose bits are set in `cleared`. */
+    bool is_conditional;
+    uint64_t cleared;
 } tg_vertex_group;
 
 /* Moves one operand's regions between their owners and the workspaces of a group's vertices. */
@@ -108,6 +112,7 @@ typedef struct tg_compute_set {
     /* Of one trip as a single kernel, which touches each element once. It is all in the first of an
      * operator's sets, and those that combine its partial results have none. */
     tg_work uncut;
+    int64_t expected_runs; /* in a `while`: how often a plan counts it; else 0 */
     bool is_recomputation;
     int32_t segment; /* of its node */
     /* Set by the exchange plan. */

@@ -51,10 +51,13 @@ static tg_value form_of(partitioner *self, tg_value root, tg_placement_code code
     for (const form *known = made->next; known; known = known->next)
         if (known->code == code) return known->value;
     const tg_group_value *value = &self->plan->values[root];
+    const tg_value guard = self->graph->guard;
+    self->graph->guard = TG_NO_VALUE; /* later readers share it */
     const form added = {code,
                         tg_reshard(self->graph, made->value, tg_graph_shape(self->graph, root),
                                    tg_placement_of(value, made->code), tg_placement_of(value, code)),
                         made->next};
+    self->graph->guard = guard;
     made->next = tg_heap_copy(&self->plan->compiler->heap, &added, sizeof added);
     tg_graph_check(self->graph, made->next ? TG_OK : TG_NO_MEMORY);
     return added.value;

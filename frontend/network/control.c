@@ -1,9 +1,8 @@
 #include "frontend/network/control.h"
 
-#include <string.h>
-
 #include "base/number.h"
 #include "graph/ops/concat.h"
+#include "graph/ops/control.h"
 #include "graph/ops/gather.h"
 #include "graph/ops/logic.h"
 #include "graph/ops/reshape.h"
@@ -20,7 +19,7 @@ typedef struct walk {
     int64_t visits;
 } walk;
 
-static tg_status lower_range(walk *self, place begin, place end, tg_value predicate);
+static tg_status lower_range(walk *self, place begin, place end);
 
 static tg_bracket bracket_of(place node) {
     return node->rules->bracket;
@@ -76,10 +75,6 @@ static bool is_false(const tg_graph *graph, tg_value condition) {
             (is_known_to_be(graph, both->inputs[0], false) || is_known_to_be(graph, both->inputs[1], false)));
 }
 
-static tg_value within(walk *self, tg_value predicate, tg_value condition) {
-    return predicate == TG_NO_VALUE ? condition : tg_and(self->graph, predicate, condition);
-}
-
 static tg_lowered either(walk *self, tg_value condition, tg_lowered first, tg_lowered second) {
     tg_graph *graph = self->graph;
     const tg_value a = tensor_of(self, first), b = tensor_of(self, second);
@@ -90,84 +85,18 @@ static tg_lowered either(walk *self, tg_value condition, tg_lowered first, tg_lo
     return lowered_of(self, tg_where(graph, condition, a, b));
 }
 
-/* Under a predicate */
-
-typedef struct hidden {
-    int32_t value;
-    tg_lowered before;
-} hidden;
-typedef TG_LIST(hidden) hidden_list;
-
-/* Until `uncover`, the value reads as `otherwise` where the predicate is false. */
-static void cover(walk *self, hidden_list *list, int32_t value, tg_value predicate, double otherwise) {
-    tg_graph *graph = self->graph;
-    tg_lowered *own = tg_lower_value(self->lowering, value);
-    const tg_value_info *info = tg_graph_info(graph, own->tensor.stored);
-    const tg_node *choice = tg_graph_made_by(graph, own->tensor.stored, &tg_op_where);
-    const bool is_covered = otherwise == 0 && choice && choice->inputs[0] == predicate;
-    if (info->role == TG_ROLE_CONSTANT || own->pieces || is_covered) return;
-    if (!tg_graph_check(graph, TG_PUSH(*list, ((hidden){value, *own})))) return;
-    own->tensor.stored =
-        tg_where(graph, predicate, own->tensor.stored, tg_graph_scalar(graph, info->type, otherwise));
-    own->copy = own->tensor;
-}
-
-static void uncover(walk *self, hidden_list *list) {
-    while (list->count > 0) {
-        const hidden *last = &list->items[--list->count];
-        self->lowering->values[last->value] = last->before;
-    }
-}
-
-static tg_dtype type_of(walk *self, int32_t value) {
-    return tg_graph_type(self->graph, tg_lower_value(self->lowering, value)->tensor.stored);
-}
-
-/* Its indices and integer divisors are harmless where the predicate is false. */
-static tg_status lower_harmlessly(walk *self, place node, tg_value predicate) {
-    const bool divides = tg_node_is(node, "Div") || tg_node_is(node, "Mod");
-    if (tg_node_is(node, "BatchNormalization") && self->lowering->build->mode == TG_MODE_TRAINING)
-        return tg_fail(TG_UNSUPPORTED,
-                       "BatchNormalization node '%s' would update its statistics in a branch that is not "
-                       "taken; move it out",
-                       tg_node_label(self->lowering->network, node));
-    const bool has_indices =
-        strstr(node->op_type, "Gather") || strstr(node->op_type, "Scatter") || strstr(node->op_type, "Loss");
-    const uint32_t fallible = divides || has_indices ? TG_INPUT(1) : node->rules->discrete_inputs;
-    TG_TEMPORARY hidden_list list = {0};
-    for (int32_t i = 0; i < node->input_count; i++) {
-        if (node->inputs[i] == TG_ABSENT || fallible == TG_ALL_INPUTS || !tg_has_input(fallible, i)) continue;
-        const tg_dtype type = type_of(self, node->inputs[i]);
-        if (!tg_dtype_is_float(type) && type != TG_BOOL)
-            cover(self, &list, node->inputs[i], predicate, divides);
-    }
-    const tg_status status = tg_lower_node(self->lowering, node);
-    uncover(self, &list);
-    return status;
-}
-
-/* What the nodes read from before `begin` gets no gradient from them, not even NaN, unless they count. */
-static tg_status lower_if(walk *self, place begin, place end, tg_value predicate) {
-    const tg_network *network = self->lowering->network;
-    TG_TEMPORARY hidden_list list = {0};
-    for (place node = begin; node < end && self->lowering->build->mode == TG_MODE_TRAINING; node++) {
-        for (int32_t i = 0; i < node->input_count; i++) {
-            const tg_network_value *value =
-                node->inputs[i] == TG_ABSENT ? NULL : &network->values.items[node->inputs[i]];
-            const bool is_outer =
-                value && (value->origin != TG_FROM_NODE || network->nodes.items + value->producer < begin);
-            if (is_outer && tg_dtype_is_float(type_of(self, node->inputs[i])))
-                cover(self, &list, node->inputs[i], predicate, 0);
-        }
-    }
-    const tg_status status = lower_range(self, begin, end, predicate);
-    uncover(self, &list);
+/* The nodes run only where the condition holds. */
+static tg_status lower_if(walk *self, place begin, place end, tg_value condition) {
+    const tg_value outer = self->graph->guard;
+    self->graph->guard = tg_guard(self->graph, condition);
+    const tg_status status = lower_range(self, begin, end);
+    self->graph->guard = outer;
     return status;
 }
 
 /* Branches and loops */
 
-static tg_status lower_branches(walk *self, place first, place second, place last, tg_value predicate) {
+static tg_status lower_branches(walk *self, place first, place second, place last) {
     tg_graph *graph = self->graph;
     const int32_t count = last->output_count;
     if (last->input_count != 2 * count)
@@ -176,13 +105,13 @@ static tg_status lower_branches(walk *self, place first, place second, place las
     TG_TRY(graph->status);
     if (is_known_to_be(graph, condition, true) || is_false(graph, condition)) {
         const bool is_second = is_false(graph, condition);
-        TG_TRY(lower_range(self, (is_second ? second : first) + 1, is_second ? last : second, predicate));
+        TG_TRY(lower_range(self, (is_second ? second : first) + 1, is_second ? last : second));
         for (int32_t i = 0; i < count; i++)
             set_output(self, last, i, input_of(self, last, is_second * count + i));
         return graph->status;
     }
-    TG_TRY(lower_if(self, first + 1, second, within(self, predicate, condition)));
-    TG_TRY(lower_if(self, second + 1, last, within(self, predicate, tg_not(graph, condition))));
+    TG_TRY(lower_if(self, first + 1, second, condition));
+    TG_TRY(lower_if(self, second + 1, last, tg_not(graph, condition)));
     for (int32_t i = 0; i < count; i++)
         set_output(self, last, i,
                    either(self, condition, input_of(self, last, i), input_of(self, last, count + i)));
@@ -223,7 +152,7 @@ static bool has_inputs_from(place node, int32_t first) {
 }
 
 /* Trips that may not be made go on from each other's results, so that a counter stays a constant. */
-static tg_status lower_loop(walk *self, place first, place last, tg_value predicate) {
+static tg_status lower_loop(walk *self, place first, place last) {
     tg_graph *graph = self->graph;
     const int32_t carried = first->input_count - FIRST_CARRIED, scanned = last->output_count - carried;
     if (carried < 0 || scanned < 0 || first->output_count != first->input_count ||
@@ -245,7 +174,7 @@ static tg_status lower_loop(walk *self, place first, place last, tg_value predic
         const tg_value condition = condition_of(self, state[0]);
         if (has_condition && is_false(graph, condition)) break;
         if (has_condition && !is_known_to_be(graph, condition, true))
-            is_running = within(self, is_running, condition);
+            is_running = is_running == TG_NO_VALUE ? condition : tg_and(graph, is_running, condition);
         if (is_running != TG_NO_VALUE && (scanned || ++open_trips > MOST_OPEN_TRIPS))
             return tg_fail(
                 TG_UNSUPPORTED,
@@ -255,9 +184,8 @@ static tg_status lower_loop(walk *self, place first, place last, tg_value predic
         for (int32_t i = 0; i <= carried; i++) set_output(self, first, CONDITION + i, state[i]);
         if (is_running != TG_NO_VALUE)
             set_output(self, first, CONDITION, lowered_of(self, tg_graph_scalar(graph, TG_BOOL, 1)));
-        TG_TRY(is_running == TG_NO_VALUE
-                   ? lower_range(self, first + 1, last, predicate)
-                   : lower_if(self, first + 1, last, within(self, predicate, is_running)));
+        TG_TRY(is_running == TG_NO_VALUE ? lower_range(self, first + 1, last)
+                                         : lower_if(self, first + 1, last, is_running));
         for (int32_t i = 0; i <= carried; i++) state[i] = input_of(self, last, i);
         for (int32_t i = 0; i < carried; i++)
             results[i] =
@@ -302,7 +230,7 @@ static int64_t slice_inputs(walk *self, place first, int32_t count, int64_t trip
     return length;
 }
 
-static tg_status lower_scan(walk *self, place first, place last, tg_value predicate) {
+static tg_status lower_scan(walk *self, place first, place last) {
     const int64_t sliced = tg_lower_integer(self->lowering, "num_scan_inputs", 0);
     if (sliced < 1 || sliced > first->input_count || first->output_count != first->input_count ||
         last->input_count != last->output_count || last->output_count < first->input_count - sliced)
@@ -314,7 +242,7 @@ static tg_status lower_scan(walk *self, place first, place last, tg_value predic
     TG_TEMPORARY value_list parts = {0};
     for (int64_t trip = 0; trip < slice_inputs(self, first, (int32_t)sliced, trip); trip++) {
         for (int32_t i = 0; i < carried; i++) set_output(self, first, i, state[i]);
-        TG_TRY(lower_range(self, first + 1, last, predicate));
+        TG_TRY(lower_range(self, first + 1, last));
         for (int32_t i = 0; i < carried; i++) state[i] = input_of(self, last, i);
         collect(self, last, carried, &parts);
     }
@@ -329,12 +257,14 @@ static tg_status lower_scan(walk *self, place first, place last, tg_value predic
 }
 
 /* Gives the closing bracket. */
-static tg_status lower_bracketed(walk *self, place first, place end, tg_value predicate, place *out_last) {
+static tg_status lower_bracketed(walk *self, place first, place end, place *out_last) {
     const tg_bracket kind = bracket_of(first);
     const place second = kind == TG_BRACKET_THEN ? next_bracket(first, end, TG_BRACKET_ELSE) : NULL;
-    const place last = kind != TG_BRACKET_THEN ? next_bracket(first, end, TG_BRACKET_END_LOOP)
-                       : second                ? next_bracket(second, end, TG_BRACKET_END_IF)
-                                               : NULL;
+    const place last =
+        kind != TG_BRACKET_THEN
+            ? next_bracket(first, end, kind == TG_BRACKET_WHEN ? TG_BRACKET_END_WHEN : TG_BRACKET_END_LOOP)
+        : second ? next_bracket(second, end, TG_BRACKET_END_IF)
+                 : NULL;
     if (!last || kind >= TG_BRACKET_ELSE || self->depth == TG_DEEPEST_BRACKET)
         return tg_fail(TG_INVALID, "its brackets do not match, or nest past the limit of %d levels",
                        TG_DEEPEST_BRACKET);
@@ -342,14 +272,16 @@ static tg_status lower_bracketed(walk *self, place first, place end, tg_value pr
     self->lowering->node = first;
     tg_graph_enter(self->graph, first->layer);
     self->depth++;
-    const tg_status status = kind == TG_BRACKET_THEN   ? lower_branches(self, first, second, last, predicate)
-                             : kind == TG_BRACKET_LOOP ? lower_loop(self, first, last, predicate)
-                                                       : lower_scan(self, first, last, predicate);
+    const tg_status status = kind == TG_BRACKET_WHEN   ? lower_if(self, first + 1, last,
+                                                                  condition_of(self, input_of(self, first, 0)))
+                             : kind == TG_BRACKET_THEN ? lower_branches(self, first, second, last)
+                             : kind == TG_BRACKET_LOOP ? lower_loop(self, first, last)
+                                                       : lower_scan(self, first, last);
     self->depth--;
     return status;
 }
 
-static tg_status lower_range(walk *self, place begin, place end, tg_value predicate) {
+static tg_status lower_range(walk *self, place begin, place end) {
     self->visits += self->depth > 0 ? 1 + (end - begin) : 0;
     if (self->visits > TG_NETWORK_MAX_NODES)
         return tg_fail(TG_UNSUPPORTED, "its loops, written out, pass the limit of %d nodes",
@@ -358,10 +290,9 @@ static tg_status lower_range(walk *self, place begin, place end, tg_value predic
     for (place node = begin; node < end; node++) {
         const place first = node;
         if (bracket_of(node) == TG_BRACKET_NONE)
-            TG_TRY(predicate == TG_NO_VALUE ? tg_lower_node(self->lowering, node)
-                                            : lower_harmlessly(self, node, predicate));
+            TG_TRY(tg_lower_node(self->lowering, node));
         else
-            TG_TRY(tg_explain(lower_bracketed(self, first, end, predicate, &node), "%s node '%s'",
+            TG_TRY(tg_explain(lower_bracketed(self, first, end, &node), "%s node '%s'",
                               tg_node_type_label(first), first->name));
     }
     return TG_OK;
@@ -370,12 +301,12 @@ static tg_status lower_range(walk *self, place begin, place end, tg_value predic
 tg_status tg_lower_nodes(tg_lowering *lowering) {
     const tg_network *network = lowering->network;
     walk self = {lowering, lowering->graph, 0, 0};
-    return network->nodes.count
-               ? lower_range(&self, network->nodes.items, TG_END(network->nodes), TG_NO_VALUE)
-               : TG_OK;
+    return network->nodes.count ? lower_range(&self, network->nodes.items, TG_END(network->nodes)) : TG_OK;
 }
 
 const tg_operator tg_control_operators[] = {
+    {"tegula.When", NULL, 1, 1, .bracket = TG_BRACKET_WHEN},
+    {"tegula.EndWhen", .bracket = TG_BRACKET_END_WHEN},
     {"tegula.Then", NULL, 1, 1, .bracket = TG_BRACKET_THEN, .discrete_inputs = TG_INPUT(0)},
     {"tegula.Else", .bracket = TG_BRACKET_ELSE},
     {"tegula.EndIf", NULL, 0, TG_ANY_COUNT, .bracket = TG_BRACKET_END_IF},

@@ -1,11 +1,11 @@
 /* Branches and loops. A network is one list of nodes, in which brackets enclose a branch or a loop's body:
  *
+ *   When(condition) ... EndWhen, whose values mean something later only where the condition holds
  *   Then(condition) ... Else ... EndIf(the first branch's results, the second's) gives If's outputs
  *   Loop or Scan, of ONNX's inputs, gives the body's ... EndLoop(the body's results) gives the outputs
  *
  * They are of the domain "tegula". Lowering takes only the branch that a known condition names, and writes
- * out a loop's trips. Where a condition depends on data, the nodes run under a predicate: if it is false they
- * cannot fail, give no gradient, and their results are passed over. */
+ * out a loop's trips. Where a condition depends on data, it is the guard of the nodes; see tg_node. */
 #ifndef TG_FRONTEND_NETWORK_CONTROL_H
 #define TG_FRONTEND_NETWORK_CONTROL_H
 

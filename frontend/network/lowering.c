@@ -90,6 +90,8 @@ tg_lowered *tg_lower_value(tg_lowering *lowering, int32_t value) {
     if (lowering->values[value].is_set) return &lowering->values[value];
     const tg_network_value *about = &lowering->network->values.items[value];
     tg_value x = TG_NO_VALUE;
+    const tg_value guard = lowering->graph->guard;
+    lowering->graph->guard = TG_NO_VALUE; /* later readers share it */
     if (about->origin == TG_FROM_WEIGHT)
         x = add_weight(lowering, about);
     else if (about->origin == TG_FROM_CONSTANT)
@@ -99,6 +101,7 @@ tg_lowered *tg_lower_value(tg_lowering *lowering, int32_t value) {
                       "'%s' is an output of %s that Tegula does not compute; do without it", about->name,
                       lowering->network->nodes.items[about->producer].op_type);
     set(lowering, value, tg_permuted_plain(x));
+    lowering->graph->guard = guard;
     return &lowering->values[value];
 }
 
@@ -128,7 +131,8 @@ tg_value tg_lower_input_in(tg_lowering *lowering, int32_t input, const tg_permut
     if (x.stored == TG_NO_VALUE || tg_permuted_is_in(graph, x, layout))
         return tg_permuted_store(graph, x, layout);
     tg_permuted *copy = &lowering->values[lowering->node->inputs[input]].copy;
-    if (!tg_permuted_is_in(graph, *copy, layout))
+    if (!tg_permuted_is_in(graph, *copy, layout) ||
+        !tg_graph_is_within(graph, graph->guard, tg_graph_guard_of(graph, copy->stored)))
         *copy = (tg_permuted){tg_permuted_store(graph, x, layout), *layout};
     return tg_permuted_store(graph, *copy, layout);
 }

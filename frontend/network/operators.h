@@ -21,10 +21,12 @@ enum { TG_ANY_COUNT = INT32_MAX, TG_MIXED = -1 };
 /* See control.h. Those that open come first. */
 typedef enum tg_bracket {
     TG_BRACKET_NONE,
+    TG_BRACKET_WHEN,
     TG_BRACKET_THEN,
     TG_BRACKET_LOOP,
     TG_BRACKET_SCAN,
     TG_BRACKET_ELSE,
+    TG_BRACKET_END_WHEN,
     TG_BRACKET_END_IF,
     TG_BRACKET_END_LOOP
 } tg_bracket;

@@ -16,7 +16,9 @@ bool tg_node_is(const tg_network_node *node, const char *op_type) {
 
 /* The node that opens an If's branches is known to a user as the If. */
 const char *tg_node_type_label(const tg_network_node *node) {
-    return node->domain[0] && strcmp(node->op_type, "Then") == 0 ? "If" : node->op_type;
+    return node->domain[0] && (strcmp(node->op_type, "Then") == 0 || strcmp(node->op_type, "When") == 0)
+               ? "If"
+               : node->op_type;
 }
 
 const char *tg_node_label(const tg_network *network, const tg_network_node *node) {

@@ -178,7 +178,8 @@ static void add_for_evaluation(writer *to, tg_network_node node) {
         add_loss(to, node);
         return;
     }
-    if (node.domain[0] && !node.rules->bracket && to->status == TG_OK)
+    if (node.domain[0] && (!node.rules->bracket || node.rules->bracket == TG_BRACKET_WHEN) &&
+        to->status == TG_OK)
         to->status =
             tg_fail(TG_UNSUPPORTED, "layer %s runs only in Tegula (%s); save the weights as .safetensors",
                     node.layer, node.rules->name);

@@ -91,8 +91,9 @@ static tg_value prelu_gradient(tg_backward *backward, int input) {
 
 tg_value tg_gate(tg_graph *graph, tg_value gradient, tg_value rectified) {
     const tg_node *producer = tg_graph_info(graph, gradient)->producer;
-    tg_value gated =
-        producer && producer->op->gate ? producer->op->gate(graph, producer, rectified) : TG_NO_VALUE;
+    tg_value gated = producer && producer->op->gate && producer->guard == graph->guard
+                         ? producer->op->gate(graph, producer, rectified)
+                         : TG_NO_VALUE;
     return gated != TG_NO_VALUE ? gated : TG_APPLY(graph, &gate_op, NULL, gradient, rectified);
 }
 

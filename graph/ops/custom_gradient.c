@@ -35,7 +35,10 @@ static tg_value copy_of(const tg_backward *backward, tg_value value, int depth) 
                              "a custom backward pass cannot be cut between stages; cut elsewhere");
     tg_value inputs[TG_MAX_INPUTS];
     for (int i = 0; i < node->input_count; i++) inputs[i] = copy_of(backward, node->inputs[i], depth + 1);
+    const tg_value guard = graph->guard;
+    if (node->guard != TG_NO_VALUE) graph->guard = copy_of(backward, node->guard, depth + 1);
     tg_outputs outputs = tg_graph_add(graph, node->op, node->attributes, inputs, node->input_count);
+    graph->guard = guard;
     for (int i = 0; i < node->output_count; i++) backward->copies[node->outputs[i]] = outputs.at[i];
     return backward->copies[value];
 }

@@ -312,7 +312,7 @@ static void limit_input(tg_graph *graph, tg_value indices, int64_t count) {
     tg_value_info *info = graph->values.items[indices];
     if (tg_dtype_is_float(info->type)) return;
     if (cast) limit_input(graph, cast->inputs[0], count);
-    if (info->role == TG_ROLE_INPUT)
+    if (info->role == TG_ROLE_INPUT && graph->guard == TG_NO_VALUE)
         info->class_count = info->class_count ? tg_min(info->class_count, count) : count;
 }
 

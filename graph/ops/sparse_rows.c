@@ -2,6 +2,7 @@
 
 #include "graph/ops/arithmetic.h"
 #include "graph/ops/concat.h"
+#include "graph/ops/logic.h"
 #include "graph/ops/movement.h"
 #include "graph/ops/pointwise.h"
 #include "graph/ops/reshape.h"
@@ -59,6 +60,11 @@ tg_gradient tg_find_sparse_part(tg_graph *graph, tg_value sum, int64_t most_look
         const tg_value term = take_last_term(graph, &rest);
         tg_sparse_rows list;
         if (tg_is_scattered_rows(graph, term, &list) && (lists.count == 0 || can_join(lists.items, &list))) {
+            /* In a branch that is not taken the rows are zeros, but nothing has checked the indices. */
+            const tg_value guard = tg_graph_guard_of(graph, term);
+            if (guard != TG_NO_VALUE)
+                list.indices = tg_where(graph, guard, list.indices,
+                                        tg_graph_scalar(graph, tg_graph_type(graph, list.indices), 0));
             tg_graph_check(graph, TG_PUSH(lists, list));
             lookups += count_of(graph, list.indices);
         } else {

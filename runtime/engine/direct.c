@@ -115,6 +115,10 @@ static void run_ready_vertices(void *context, int64_t begin, int64_t end, int32_
     ready_set *set = context;
     if (tg_engine_has_failed(set->instance.engine)) return;
     for (ready_vertex *vertex = set->vertices + begin; vertex < set->vertices + end; vertex++) {
+        if (tg_vertex_is_skipped(vertex->group, vertex->views)) {
+            tg_vertex_clear(vertex->group, vertex->views);
+            continue;
+        }
         if (vertex->worker != worker && vertex->worker != TG_NONE)
             move_to_worker(set->instance.engine, vertex, worker);
         for (const ready_call *call = vertex->calls; call < vertex->calls_end; call++) {

@@ -1,5 +1,9 @@
 #include "runtime/engine/vertex.h"
 
+#include <string.h>
+
+#include "base/shape.h"
+
 /* What a recent core does in a second. Being out by a factor of two changes little. */
 static const double HOST_FLOPS = 1e11, HOST_OPERATIONS = 3e10, HOST_BYTES = 5e10;
 static const double CALL_SECONDS = 2e-8;
@@ -47,8 +51,28 @@ tg_vertex tg_call_vertex(const tg_instance *instance, const tg_call *call, int32
             instance->engine->program->sets.items[tg_instance_instruction(instance)->set].is_recomputation};
 }
 
+static void clear(const tg_view *view, int dimension, char *data) {
+    const int64_t element_bytes = (int64_t)tg_dtype_bytes(view->type);
+    int64_t run = 1;
+    int last = view->rank - 1;
+    for (; last >= dimension && (view->stride[last] == run || view->size[last] == 1); last--)
+        run *= view->size[last];
+    if (last < dimension) memset(data, 0, (size_t)(run * element_bytes));
+    for (int64_t i = 0; last >= dimension && i < view->size[dimension]; i++)
+        clear(view, dimension + 1, data + i * view->stride[dimension] * element_bytes);
+}
+
+void tg_vertex_clear(const tg_vertex_group *group, const tg_view *views) {
+    for (int32_t i = 0; i < group->operand_count; i++)
+        if (group->cleared >> i & 1U && tg_view_count(&views[i]) > 0) clear(&views[i], 0, views[i].data);
+}
+
 bool tg_vertex_run(const tg_instance *instance, const tg_vertex_group *group, int32_t tile,
                    const tg_view *views, void *scratch, tg_call_time time) {
+    if (tg_vertex_is_skipped(group, views)) {
+        if (time == TG_AFTER_SLICES) tg_vertex_clear(group, views);
+        return true;
+    }
     for (const tg_call *call = group->calls; call < group->calls + group->call_count; call++) {
         if (call->time != time && !(call->time & time)) continue;
         const tg_view *operands[TG_MAX_CALL_OPERANDS];

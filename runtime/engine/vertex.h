@@ -21,6 +21,11 @@ void tg_operand_view(const tg_operand *operand, void *data, const tg_box *stored
 /* What a call is given. `views` are the group's, and `out_operands` has room for the call's. */
 tg_vertex tg_call_vertex(const tg_instance *instance, const tg_call *call, int32_t tile, const tg_view *views,
                          void *scratch, const tg_view **out_operands);
+static inline bool tg_vertex_is_skipped(const tg_vertex_group *group, const tg_view *views) {
+    return group->is_conditional && !*(const uint8_t *)views[group->operand_count - 1].data;
+}
+/* All that a vertex does if it is skipped. */
+void tg_vertex_clear(const tg_vertex_group *group, const tg_view *views);
 /* Makes those of a group's calls that are due at that time, in order. Returns false after a fault, which it
  * reports. */
 bool tg_vertex_run(const tg_instance *instance, const tg_vertex_group *group, int32_t tile,

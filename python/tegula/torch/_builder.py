@@ -1,8 +1,9 @@
 """What an operator's rule builds its nodes with."""
 
 import collections
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -12,14 +13,6 @@ from torch import Tensor, fx
 from tegula.torch._graph import Graph, Node, Place
 from tegula.torch._symbols import Sizes
 from tegula.torch._tensors import ONNX_TYPES, device_type
-
-# The operators that fail for some values: the input that has those, and a value that is always right.
-_FALLIBLE = {
-    **dict.fromkeys(["Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"], (1, 0)),
-    **dict.fromkeys(["SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"], (1, 0)),
-    **dict.fromkeys(["tegula.Assert", "tegula.Divisor"], (0, 1)),
-    "tegula.GroupedMatMul": (2, 0),
-}
 
 
 @dataclass(frozen=True)
@@ -93,7 +86,7 @@ class Builder:
         self.scope, self.uses = "", collections.Counter[str]()
         # For `_traps`: whether they are wanted, and the values that belong to the backward pass.
         self.has_traps, self.backward = False, set[str]()
-        self.predicate: str | None = None  # where it is false, the nodes that are added cannot fail
+        self.guards: tuple[str, ...] = ()  # of the nodes that are added
         self.merges: dict[str, Merge] = {}
         self.unstacked: dict[str, list[str]] = {}  # the matrices of each stack that has been split
         self.lengths: dict[int, dict[int, Operand]] = {}  # of the outputs' axes that depend on values
@@ -122,19 +115,20 @@ class Builder:
     def node(
         self, op_type: str, inputs: Sequence[Any], outputs: int | list[str], **attributes: Any
     ) -> list[str]:
-        if self.predicate and op_type in _FALLIBLE:
-            inputs = self._harmless(inputs, *_FALLIBLE[op_type])
         if isinstance(outputs, int):
             outputs = [f"{op_type}:{len(self.graph.nodes)}:{index}" for index in range(outputs)]
         names = [None if x is None else self.name(x) for x in inputs]
-        self.graph.add(Node(op_type, names, outputs, attributes, self.place))
+        self.graph.add(Node(op_type, names, outputs, attributes, self.place, self.guards))
         return outputs
 
-    def _harmless(self, inputs: Sequence[Any], place: int, number: int) -> Sequence[Any]:
-        if isinstance(x := inputs[place], Tensor) or x in self.graph.constants:
-            return inputs
-        chosen = self.op("Where", self.predicate, x, self.op("CastLike", self.integers(number), x))
-        return [*inputs[:place], chosen, *inputs[place + 1 :]]
+    @contextlib.contextmanager
+    def beside(self, node: Node | None) -> Iterator[None]:
+        """The nodes that are added run where that one does, or with None always."""
+        before, self.guards = self.guards, node.guards if node else ()
+        try:
+            yield
+        finally:
+            self.guards = before
 
     def op(self, op_type: str, *inputs: Operand | str | None, **attributes: Any) -> str:
         return self.node(op_type, inputs, 1, **attributes)[0]

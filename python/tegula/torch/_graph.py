@@ -38,6 +38,7 @@ class Node:
     outputs: list[str]
     attributes: dict[str, Any]
     place: Place
+    guards: tuple[str, ...] = ()  # the bools that must hold for it to run, from the outermost
 
     @property
     def is_discrete(self) -> bool:
@@ -51,6 +52,16 @@ class Node:
     @property
     def is_random(self) -> bool:
         return self.op_type in _RANDOM or "tegula.dropout" in self.attributes
+
+
+def _set_guards(network: Network, present: list[str], wanted: tuple[str, ...], **names: Any) -> None:
+    """Closes and opens brackets."""
+    while tuple(present) != wanted[: len(present)]:
+        network.add_node("tegula.EndWhen", [], [], **names)
+        present.pop()
+    for guard in wanted[len(present) :]:
+        network.add_node("tegula.When", [guard], [], **names)
+        present.append(guard)
 
 
 @dataclass
@@ -81,7 +92,8 @@ class Graph:
     def delay(self, nodes: list[Node]) -> None:
         """Moves each to its first user."""
         for node in reversed(nodes):
-            if user := next((user for user in self.nodes if node.outputs[0] in user.inputs), None):
+            users = (user for user in self.nodes if node.outputs[0] in (*user.inputs, *user.guards))
+            if user := next(users, None):
                 self.move([node], user, after=False)
 
     def hasten(self, first: int) -> None:
@@ -106,7 +118,7 @@ class Graph:
             node = None if name in needed else self.producers.get(name)
             needed.add(name)
             if node and not (stop and stop(node)):
-                waiting += filter(None, node.inputs)
+                waiting += filter(None, [*node.inputs, *node.guards])
         return needed
 
     def reached_by_gradient(self, *names: str) -> set[str]:
@@ -184,12 +196,15 @@ class Graph:
                 network.add_constant(value, to_array(tensor))
         nodes = self.live_nodes(roots)
         layers = [block_layers[n.place.block] for n in nodes] if block_layers else self.module_layers(nodes)
+        guards: list[str] = []
         for node, layer in zip(nodes, layers, strict=True):
             label = f"{node.place.operator} at {node.place.source}"
             marks = {"tegula.segment": node.place.segment} if node.place.segment in self.recomputed else {}
+            _set_guards(network, guards, node.guards, name=label, layer=layer)
             network.add_node(
                 node.op_type, node.inputs, node.outputs, name=label, layer=layer, **node.attributes, **marks
             )
+        _set_guards(network, guards, ())
         for value in outputs:
             network.add_output(value)
         return network.finish(name)

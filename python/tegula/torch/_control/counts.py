@@ -130,12 +130,12 @@ def bare(x: Any) -> Any:
 
 
 class Counts:
-    """Of one graph. Where `predicate` is set and false, every selection is empty."""
+    """Of one graph."""
 
     def __init__(self, builder: Builder, numbers: Sizes, follow: Follow) -> None:
         self.builder, self.numbers, self.follow = builder, numbers, follow
-        self.predicate: Operand | None = None
         self.values: dict[Any, Operand] = {}  # by symbol
+        self._guards: dict[Any, tuple[str, ...]] = {}  # under which those were computed
         self._capacities: dict[Any, Any] = {}
         self.equalities: list[tuple[Any, Any]] = []  # that the graph asserts, both ways round
         self._made: dict[Any, Any] = {}
@@ -145,7 +145,7 @@ class Counts:
         return by_function(self.builder, function, bare(list(arguments)), self.follow)
 
     def once(self, key: Any, make: Callable[[], Any]) -> Any:
-        key = key, self.builder.predicate
+        key = key, self.builder.guards
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
@@ -206,18 +206,16 @@ class Counts:
         values = [self.values[symbol] for symbol in symbols]
         return self.once(expression, lambda: self.run(_computed, expression, symbols, values))
 
-    def count(self, size: Any) -> Operand:
-        if self.predicate is None or not size.free_symbols:
-            return self.value(size)
-        return self.once(("count", size), lambda: self.run(where, self.predicate, self.value(size), 0))
-
     def define(self, number: Any, value: Operand, capacity: int | None = None) -> None:
         """For one that an operator gives. If PyTorch has since taken it for another, that is checked."""
         node, expression = node_of(number), self.expression(number)
         own = node._expr if node else expression
         symbol = own.lhs if own.is_Equality else own  # a truth is a symbol that equals 1
         if symbol.is_Symbol and self.numbers.evaluate(symbol) == symbol:
-            self.values.setdefault(symbol, value)
+            # PyTorch gives the same symbol again for the same tensor, also after a branch has ended.
+            guards, first = self.builder.guards, self._guards.get(symbol, ())
+            if symbol not in self.values or guards[: len(first)] != first:
+                self.values[symbol], self._guards[symbol] = value, guards
         if capacity is not None and expression.is_Symbol and expression not in self._capacities:
             self._capacities[expression] = shared = self._shared_capacity(expression) or sympy.Integer(
                 capacity
@@ -253,7 +251,7 @@ class Counts:
 
         def along(axis: int) -> Operand:
             form = x.shape[axis], x.ndim - 1 - axis
-            return self.once((x.sizes[axis], form), lambda: self.run(_live, self.count(x.sizes[axis]), *form))
+            return self.once((x.sizes[axis], form), lambda: self.run(_live, self.value(x.sizes[axis]), *form))
 
         masks = [along(axis) for axis in x.sizes] or [torch.tensor(True)]
         return functools.reduce(lambda first, second: self.run(torch.logical_and, first, second), masks)

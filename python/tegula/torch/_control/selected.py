@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tegula.torch._builder import Operand, Value
-from tegula.torch._control.counts import Counts, Number, Selection, where
+from tegula.torch._control.counts import Counts, Number, Selection
 from tegula.torch._control.step import HARMLESS, ON_SELECTIONS, Step, handles
 from tegula.torch._operators.grouped import first_rows_times
 from tegula.torch._operators.losses import MEAN, NONE, ctc_loss
@@ -224,7 +224,7 @@ def marked_loss(step: Step) -> Any:
 
 
 def product_of_live_rows(step: Step) -> Any:
-    """Rows times a matrix, where only the first rows are live, or all of them under a predicate."""
+    """Rows times a matrix, where only the first rows are live."""
     counts, b = step.counts, step.counts.builder
     if (
         step.name not in ("linear", "matmul", "mm", "addmm")
@@ -237,19 +237,19 @@ def product_of_live_rows(step: Step) -> Any:
     if (
         is_plain
         or matrix.sizes
-        or x.sizes.keys() - {0}
+        or x.sizes.keys() != {0}
         or any(y.sizes for y in bias)
         or not math.prod(step.shape)
     ):
         return NotImplemented
     size = sympy.Mul(*map(x.size, range(x.ndim - 1)))
-    count = counts.count(size) if x.sizes else counts.run(where, counts.predicate, counts.value(size), 0)
+    count = counts.value(size)
     b.result = Value("", step.shape, step.fake.dtype)
     y = Value(first_rows_times(b, x.operand, matrix.operand, count, step.name == "linear"), b.shape, b.dtype)
     if not bias:
         return y
     y = dataclasses.replace(y, name=b.op("Add", y, b.cast(bias[0].operand)))
-    return step.sealed(y) if x.sizes else counts.run(where, counts.predicate, y, 0)
+    return step.sealed(y)
 
 
 @handles(ON_SELECTIONS, "linear matmul mm bmm mv dot addmm addmv baddbmm einsum outer inner tensordot")

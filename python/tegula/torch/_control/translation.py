@@ -1,6 +1,5 @@
 """Translating the nodes that lie in a region, or meet a size or a number that depends on values."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,6 @@ from tegula.torch._control.regions import Region, lies_in
 from tegula.torch._control.step import ON_SELECTIONS, SELECTING, Step
 from tegula.torch._dispatch import Arguments, Follow, apply, complete
 from tegula.torch._geometry import RESULT, Geometry
-from tegula.torch._operators.indexing import is_mask
 from tegula.torch._symbols import SYMBOLIC, Sizes, node_of
 from tegula.torch._tensors import leaves_of
 from tegula.torch._tracer import REGION
@@ -37,6 +35,7 @@ def _item(x: Tensor) -> Tensor:
 
 
 def _check(holds: Tensor, predicate: Tensor, message: str) -> None:
+    """With the predicate, one that is known to fail does not fail when compiling."""
     torch._assert_async(holds.bool() | ~predicate, message)
 
 
@@ -51,14 +50,6 @@ def _with_tensors(op: Any, names: set[str]) -> Any:
     raise UnsupportedError(f"its {', '.join(sorted(names))} cannot depend on a tensor's values")
 
 
-def _writes_selection(step: Step) -> bool:
-    """Whether it writes into a plain tensor, at selected indices."""
-    if not re.fullmatch("index_(add|copy|fill|reduce|put)|scatter(_add|_reduce)?", step.name):
-        return False
-    indices = [x for x in leaves_of([step["index"], step["indices"]]) if x is not None]
-    return not step["self"].sizes and any(x.sizes and not is_mask(x.operand) for x in indices)
-
-
 class Control:
     """Of one graph. `read` gives a node's value."""
 
@@ -66,11 +57,10 @@ class Control:
         self, builder: Builder, numbers: Sizes, follow: Follow, read: Callable[[fx.Node], Any]
     ) -> None:
         self.counts, self._builder, self._read = Counts(builder, numbers, follow), builder, read
-        self._predicates: dict[Region | None, Operand | None] = {None: None}
-        self._outer = builder.predicate  # of the graph that this one is a decomposition in
+        self._predicates: dict[Region | None, Value | None] = {None: None}
+        # A decomposition starts with the guards of its operator.
+        self._guards: dict[Region | None, tuple[str, ...]] = {None: builder.guards}
         self.region: Region | None = None
-        self._homes: dict[str, Region | None] = {}  # where values were computed
-        self._idle: set[str] = set()  # results that equal their first operands unless the predicate holds
 
     def note_equalities(self, graph: fx.Graph) -> None:
         for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default, sort=False):
@@ -81,11 +71,11 @@ class Control:
     def _enter(self, region: Region | None) -> None:
         if region not in self._predicates and region is not None:
             self._enter(region.parent)
-            own, outer = self._read(region.condition), self.counts.predicate
+            own, outer = self._read(region.condition), self._predicates[region.parent]
             both = own if outer is None else self.counts.run(torch.logical_and, outer, own)
-            self._predicates[region] = Value(self._builder.name(both), (), torch.bool)
-        self.region, self.counts.predicate = region, (predicate := self._predicates[region])
-        self._builder.predicate = self._outer if predicate is None else self._builder.name(predicate)
+            self._predicates[region] = Value(name := self._builder.name(both), (), torch.bool)
+            self._guards[region] = *self._builder.guards, name
+        self.region, self._builder.guards = region, self._guards[region]
 
     def within(self, region: Region | None, work: Callable[[fx.Node], Any], node: fx.Node) -> Any:
         if region is (before := self.region):
@@ -112,8 +102,8 @@ class Control:
         """What a tensor holds after a write in the present region."""
         if lies_in(home := base.meta.get(REGION), self.region):
             return new
-        if getattr(new, "name", "") not in self._idle:
-            new = self.counts.run(where, self.counts.predicate, new, old())
+        predicate, before = self._predicates[self.region], old()
+        new = self.within(home, lambda _: self.counts.run(where, predicate, new, before), base)
         region = self.region
         while region and region is not home and not region.is_pythons:
             region = region.parent
@@ -134,19 +124,6 @@ class Control:
             raise UnsupportedError(
                 "it writes through a view whose place or size depends on values; use index_put or torch.where"
             )
-
-    def _gated(self, x: Selection) -> Selection:
-        """What a region reads from outside gets no gradient from it, not even NaN, unless it counts."""
-        value = x.operand
-        if (
-            not isinstance(value, Value)
-            or not x.dtype.is_floating_point
-            or self._homes.get(value.name) is self.region
-        ):
-            return x
-        b = self._builder
-        name = self.counts.once(value, lambda: b.op("Where", b.predicate, value, b.cast(0, x.dtype)))
-        return Selection(Value(name, value.shape, x.dtype), x.sizes)
 
     def _with_values(self, step: Step) -> Step:
         """Numbers that are no sizes or indices become tensors."""
@@ -179,7 +156,7 @@ class Control:
             holds = (
                 counts.value(first.expression) if isinstance(first, Number) else first or torch.tensor(False)
             )
-            predicate = torch.tensor(True) if counts.predicate is None else counts.predicate
+            predicate = self._predicates[self.region] or torch.tensor(True)
             return counts.run(_check, holds, predicate, step["assert_msg"] or "")
         last = [step[name] for name in ("s", "fill_value", "value") if step[name] is not None]
         if step.name in _FILLS and isinstance(last[0], Number):
@@ -193,14 +170,6 @@ class Control:
                 "it has an effect, which a branch that depends on values cannot hold back; move it out"
             )
 
-    def _from_outside(self, step: Step) -> Step:
-        """Where every selection is empty, its operators pass no gradient anyway."""
-        is_marker = step.op.namespace == "tegula" and step.name not in ("alias", "recurrent", "grouped_mm")
-        if is_marker or (step.op.is_view and not step.sizes and step.name != "alias"):
-            return step
-        is_sealed = _writes_selection(step) or (step.sizes and "cat" not in step.name)
-        return step.each(lambda x: x if is_sealed and not x.sizes else self._gated(x))
-
     def _plainly(self, op: Any, arguments: Arguments, fake: Any) -> Any:
         result = apply(self._builder, op, arguments, fake, self.counts.follow)
         self.counts.numbers.learn(fake, result)
@@ -211,9 +180,6 @@ class Control:
             return built
         if self.region is not None:
             self._refuse_lasting(step)
-            if (built := selected.product_of_live_rows(step)) is not NotImplemented:
-                return built
-            step = self._from_outside(step)
         step = self._with_values(step)
         has_numbers = any(isinstance(x, Number) for x in leaves_of(list(step.arguments.values())))
         is_known = not has_numbers and not any(x.sizes or isinstance(x.operand, Value) for x in step.operands)
@@ -236,14 +202,4 @@ class Control:
             return self._plainly(op, arguments, node.meta[RESULT])
         sources = complete(node.target, node.args, node.kwargs).values()
         described = dict(zip(arguments, map(self._described, arguments.values(), sources), strict=True))
-        result = self._build(step := Step(self.counts, op, described, node.meta[RESULT]))
-        if self.region is not None:
-            passes_on = step.operands and ((op.is_view and not step.sizes) or _writes_selection(step))
-            home = (
-                self._homes.get(getattr(step.operands[0].operand, "name", "")) if passes_on else self.region
-            )
-            for x in (x for x in leaves_of(result) if isinstance(x, Value)):
-                self._homes.setdefault(x.name, home)
-            if _writes_selection(step):
-                self._idle.add(result.name)
-        return result
+        return self._build(Step(self.counts, op, described, node.meta[RESULT]))

@@ -38,7 +38,9 @@ def _unstacked(b: Builder, matrix: Operand) -> Operand | str:
         return matrix
     stack, index = found
     if stack.name not in b.unstacked:
-        b.unstacked[stack.name] = b.node("Split", [stack, b.integers([1] * stack.shape[0])], stack.shape[0])
+        with b.beside(b.graph.producers.get(stack.name)):
+            count = stack.shape[0]
+            b.unstacked[stack.name] = b.node("Split", [stack, b.integers([1] * count)], count)
     return b.reshape(b.unstacked[stack.name][int(b.graph.constants[index])], matrix.shape)
 
 
