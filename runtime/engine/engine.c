@@ -314,7 +314,7 @@ int64_t tg_engine_copy_tensors(const tg_engine *engine, const int32_t *tensors, 
         int64_t copies = tg_storage_has_tensor(storage, tensors[i])
                              ? (int64_t)tensor->slot_count * storage->mesh.pipelines.count
                              : 0;
-        for (int64_t c = 0; c < copies; c++, done += tg_shape_bytes(&tensor->shape, tensor->type)) {
+        for (int64_t c = 0; c < copies; c++, done += tg_tensor_bytes(tensor)) {
             tg_site site =
                 tg_storage_site(storage, storage->mesh.pipelines.first + (int32_t)(c / tensor->slot_count),
                                 tensors[i], (int32_t)(c % tensor->slot_count));

@@ -101,7 +101,7 @@ static bool is_weight(const survey *self, int32_t index) {
            !tensor->is_offloaded && tg_storage_has_tensor(storage, index) &&
            !tg_storage_may_move(storage, index) &&
            !tg_gather_is_deferred(&self->engine->deferred_gathers, index) &&
-           tg_shape_bytes(&tensor->shape, tensor->type) >= SMALLEST_BYTES;
+           tg_tensor_bytes(tensor) >= SMALLEST_BYTES;
 }
 
 /* A set's vertices lie in order over its device's workers. The first pipeline stands for all. */
@@ -194,7 +194,7 @@ static tg_status add_copies(survey *self, int32_t index, int64_t budget) {
     tg_numa_copies *copies = self->copies;
     const tg_storage *storage = &self->engine->storage;
     const tg_tensor *tensor = &storage->program->tensors.items[index];
-    int64_t bytes = tg_shape_bytes(&tensor->shape, tensor->type);
+    int64_t bytes = tg_tensor_bytes(tensor);
     int64_t taken = tg_round_up(bytes, TG_PAGE_BYTES);
     for (int32_t p = 0; p < storage->mesh.pipelines.count; p++) {
         team teams[TG_MAX_WORKERS];

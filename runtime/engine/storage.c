@@ -63,7 +63,7 @@ static tg_status list_runs(const tg_storage *storage, int32_t pipeline, tg_page_
             TG_TRY(tg_page_runs_add(runs,
                                     tg_storage_address(storage, pipeline, tensor->device, 0,
                                                        storage->plan.tensor_offsets[t][slot]),
-                                    tg_shape_bytes(&tensor->shape, tensor->type),
+                                    tg_tensor_bytes(tensor),
                                     tg_storage_domain(storage, pipeline, tensor->device)));
     }
     for (int32_t device = storage->mesh.devices.first; device < tg_span_end(storage->mesh.devices);
@@ -107,7 +107,7 @@ tg_site tg_storage_site(const tg_storage *storage, int32_t pipeline, int32_t ten
     if (about->is_view && !storage->is_isolated) {
         tg_site site = tg_storage_site(storage, pipeline, about->whole, 0);
         site.tensor = about;
-        site.memory += tg_mesh_replica(&storage->mesh, pipeline) * tg_shape_bytes(&about->shape, about->type);
+        site.memory += tg_mesh_replica(&storage->mesh, pipeline) * tg_tensor_bytes(about);
         return site;
     }
     if (about->is_state) return tg_device_copy_site(storage->copies[tensor], pipeline);
