@@ -258,6 +258,13 @@ static tg_value gather_shards(tg_graph *graph, tg_value shard, const tg_shape *s
     return tg_reshape(graph, tg_slice_axis(graph, all, 0, 0, tg_shape_count(shape), 1), shape);
 }
 
+/* Only a collective reads the shard of such a gradient, so no vertex could add up its squares. */
+static void measure_whole(tg_compiler *compiler, tg_value shard, tg_value whole) {
+    const float share = 1.0F / (float)(compiler->graph->replica_count * compiler->graph->group_size);
+    for (tg_measured_gradient *each = compiler->measured.items; each != TG_END(compiler->measured); each++)
+        if (each->value == shard) *each = (tg_measured_gradient){whole, share, TG_NO_VALUE};
+}
+
 static tg_value build_input(builder *self, int32_t value) {
     tg_graph *graph = self->graph;
     const meaning *what = &self->inputs[value];
@@ -272,7 +279,10 @@ static tg_value build_input(builder *self, int32_t value) {
     if (self->is_whole[what->index] && what->role != WEIGHT) x = gather_shards(graph, x, &info->shape);
     if (self->is_whole[what->index] && info->is_packed) x = tg_unpack(graph, x, &info->packing);
     if (self->is_whole[what->index]) x = tg_whole_of(graph, x, info);
-    return what->role == GRADIENT ? tg_multiply(graph, x, self->stages[info->stage].gradient_scale) : x;
+    if (what->role != GRADIENT) return x;
+    if (self->is_whole[what->index] && graph->replica_count > 1)
+        measure_whole(self->compiler, trained->gradient, x);
+    return tg_multiply(graph, x, self->stages[info->stage].gradient_scale);
 }
 
 static tg_lowered lowered_as(tg_permuted x) {

@@ -83,6 +83,34 @@ TEST(it_follows_the_built_in_rule_across_a_checkpoint) {
     }
 }
 
+static void keep_norm(void *norm, const tg_step_report *report) {
+    *(double *)norm = report->gradient_norm;
+}
+
+static double first_norm(tg_optimizer_kind kind, int32_t replicas) {
+    tg_optimizer optimizer;
+    training run;
+    double norm = 0;
+    tg_optimizer_init(&optimizer, kind);
+    start(&run, &optimizer, replicas);
+    run.options.measures_gradient_norm = true;
+    assert_ok(tg_executor_select(run.executor, run.model, &run.options, NULL));
+    if (kind == TG_OPTIMIZER_NETWORK) {
+        set_network(&run, &optimizer);
+        assert_ok(tg_executor_set_scalars(run.executor, scalars, 2));
+    }
+    tg_executor_watch(run.executor, keep_norm, &norm);
+    assert_ok(tg_executor_train(run.executor, 1, NULL));
+    training_finish(&run);
+    return norm;
+}
+
+TEST(its_gradients_have_the_built_in_rules_norm) {
+    for (int32_t replicas = 1; replicas <= 2; replicas++)
+        assert_true(fabs(first_norm(TG_OPTIMIZER_NETWORK, replicas) / first_norm(TG_OPTIMIZER_SGD, replicas) -
+                         1) < 1e-5);
+}
+
 static void assert_refused(tg_status status, const char *cause) {
     assert_int_equal(status, TG_INVALID);
     assert_non_null(strstr(tg_last_error(), cause));
@@ -111,6 +139,7 @@ TEST(what_is_missing_or_misnamed_is_refused) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(it_follows_the_built_in_rule_across_a_checkpoint),
+        cmocka_unit_test(its_gradients_have_the_built_in_rules_norm),
         cmocka_unit_test(what_is_missing_or_misnamed_is_refused),
     };
     return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
