@@ -6,10 +6,7 @@ static void divide(tg_graph *graph, tg_node *node, void *context) {
     const tg_compiler *compiler = context;
     const tg_value divided =
         node->op->divide ? node->op->divide(graph, node, tg_workspace_limit(compiler->target)) : TG_NO_VALUE;
-    if (divided == TG_NO_VALUE)
-        tg_graph_keep(graph, node);
-    else
-        tg_graph_replace(graph, node->outputs[0], divided);
+    tg_keep_or_replace(graph, node, divided);
 }
 
 tg_status tg_pass_divide(tg_compiler *compiler) {

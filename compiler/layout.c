@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "base/json.h"
 #include "base/message.h"
 #include "base/size.h"
@@ -134,19 +135,19 @@ static void print_flag(FILE *file, const char *key, const json_t *value) {
     print_word(file, json_string_value(value));
 }
 
+static tg_status print_flags(FILE *file, void *changes) {
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_foreach((json_t *)changes, key, value) print_flag(file, key, value);
+    return changes ? TG_OK : tg_fail_no_memory();
+}
+
 const char *tg_layout_flags(const tg_layout *layout, const tg_layout *before, tg_heap *heap) {
     json_auto_t *changes = tg_layout_describe(layout, before);
     char *text = NULL;
     size_t length = 0;
-    FILE *file = changes ? open_memstream(&text, &length) : NULL;
-    const char *flags = NULL;
-    if (file) {
-        const char *key = NULL;
-        json_t *value = NULL;
-        json_object_foreach(changes, key, value) print_flag(file, key, value);
-        if (fclose(file) == 0) flags = tg_heap_format(heap, "%s", text + (length > 0));
-    }
+    const tg_status status = tg_file_write_to_memory(print_flags, changes, &text, &length);
+    const char *flags = status == TG_OK ? tg_heap_format(heap, "%s", text + (length > 0)) : NULL;
     free(text);
-    if (!flags) (void)tg_fail_no_memory();
     return flags;
 }

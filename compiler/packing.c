@@ -6,10 +6,7 @@
 static void prepare(tg_graph *graph, tg_node *node, void *context) {
     const tg_compiler *compiler = context;
     tg_value prepared = node->op->prepare ? node->op->prepare(graph, node, compiler->target) : TG_NO_VALUE;
-    if (prepared == TG_NO_VALUE)
-        tg_graph_keep(graph, node);
-    else
-        tg_graph_replace(graph, node->outputs[0], prepared);
+    tg_keep_or_replace(graph, node, prepared);
 }
 
 /* How the nodes use a weight. */

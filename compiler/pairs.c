@@ -8,10 +8,7 @@ static void pair_node(tg_graph *graph, tg_node *node, void *context) {
     const tg_value paired = node->op->pair_terms && !node->loop
                                 ? node->op->pair_terms(graph, node, compiler->target)
                                 : TG_NO_VALUE;
-    if (paired == TG_NO_VALUE)
-        tg_graph_keep(graph, node);
-    else
-        tg_graph_replace(graph, node->outputs[0], paired);
+    tg_keep_or_replace(graph, node, paired);
 }
 
 tg_status tg_pass_pairs(tg_compiler *compiler) {

@@ -145,6 +145,14 @@ static inline tg_status tg_compiler_may_go_on(const tg_compiler *compiler) {
 /* A table of `count` entries that are all -1, or NULL. It lasts until the end of compiling. */
 int32_t *tg_compiler_table(tg_compiler *compiler, int64_t count);
 
+/* In a rewrite: the node gives way to what stands for its first result, unless that is TG_NO_VALUE. */
+static inline void tg_keep_or_replace(tg_graph *graph, tg_node *node, tg_value replacement) {
+    if (replacement == TG_NO_VALUE)
+        tg_graph_keep(graph, node);
+    else
+        tg_graph_replace(graph, node->outputs[0], replacement);
+}
+
 /* The layout that the state has for a weight, or its slot, in a stage or with TG_NONE in the first that has
  * it. */
 bool tg_find_settled(tg_compiler *compiler, const char *name, const char *slot, int32_t stage, bool is_shard,

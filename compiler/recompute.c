@@ -186,7 +186,7 @@ static tg_status divide(recomputer *self, int32_t stage) {
         const tensor_use *use = &self->uses[*tensor];
         const tg_tensor *about = &self->program->tensors.items[*tensor];
         if (use->is_kept || use->first_write == TG_NONE) continue;
-        double bytes = (double)tg_shape_bytes(&about->shape, about->type);
+        double bytes = (double)tg_tensor_bytes(about);
         links[use->first_write].stash_bytes += use->is_wanted ? bytes : 0;
         links[use->first_write].cut_bytes += bytes;
         links[tg_max(use->last_read, use->last_write)].cut_bytes -= bytes;

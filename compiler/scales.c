@@ -69,10 +69,7 @@ static tg_value folded(const folder *self, tg_graph *graph, const tg_node *node)
 static void fold(tg_graph *graph, tg_node *node, void *context) {
     bool may_fold = node->op->as_affine && tg_graph_type(graph, node->outputs[0]) == TG_F32;
     tg_value replacement = may_fold ? folded(context, graph, node) : TG_NO_VALUE;
-    if (replacement == TG_NO_VALUE)
-        tg_graph_keep(graph, node);
-    else
-        tg_graph_replace(graph, node->outputs[0], replacement);
+    tg_keep_or_replace(graph, node, replacement);
 }
 
 tg_status tg_pass_scales(tg_compiler *compiler) {

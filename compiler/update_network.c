@@ -405,10 +405,7 @@ static void prepare_node(tg_graph *graph, tg_node *node, void *context) {
     const bool is_new = node->output_count > 0 && node->outputs[0] >= self->first_value;
     const tg_value prepared =
         is_new && node->op->prepare ? node->op->prepare(graph, node, self->compiler->target) : TG_NO_VALUE;
-    if (prepared == TG_NO_VALUE)
-        tg_graph_keep(graph, node);
-    else
-        tg_graph_replace(graph, node->outputs[0], prepared);
+    tg_keep_or_replace(graph, node, prepared);
 }
 
 /* Each follows the last reader of what it overwrites, so that no new value waits for the other weights'. */
