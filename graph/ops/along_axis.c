@@ -30,11 +30,6 @@ static void cover_lines(const tg_tiling *tiling, tg_tiled *operand, int axis) {
     tg_tiled_follow(operand, 0, 0);
 }
 
-static void measure_columns(const tg_tiling *tiling, const int64_t *block, tg_work *work) {
-    work->operations =
-        (double)block[0] * tg_padded_length(tiling->target, block[1]) * tiling->operations_per_point;
-}
-
 tg_live tg_axis_live(tg_demand *demand, int input) {
     const tg_node *node = demand->node;
     if (tg_graph_shape(demand->graph, node->outputs[0])->rank !=
@@ -88,7 +83,7 @@ void tg_axis_tile(const tg_graph *graph, const tg_node *node, tg_tiling *tiling)
                                        tg_serial_operations(target, function->row_cycles);
     } else {
         tiling->operations_per_point = (double)length * function->operations;
-        tiling->measure = measure_columns;
+        tiling->measure = tg_measure_columns;
     }
 }
 

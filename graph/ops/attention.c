@@ -7,6 +7,7 @@
 #include "base/number.h"
 #include "graph/ops/attention_nodes.h"
 #include "graph/ops/concat.h"
+#include "graph/ops/movement.h"
 
 enum { Q, K, V, MASK, RANDOM_STATE };
 /* For each token of a block, the backward pass holds four times as much as a key and a value. */
@@ -89,9 +90,7 @@ static bool read_separate(tg_graph *graph, const tg_value *inputs, const tg_atte
 
 static void check_mask(tg_graph *graph, tg_value mask, const tg_shape *scores) {
     const tg_value_info *info = tg_graph_info(graph, mask);
-    tg_shape both;
-    if (!tg_dtype_is_float(info->type) || !tg_shape_broadcast(&info->shape, scores, &both) ||
-        !tg_shape_equal(&both, scores))
+    if (!tg_dtype_is_float(info->type) || !tg_broadcasts_to(&info->shape, scores))
         tg_graph_fail(
             graph, TG_INVALID, "attention needs a real mask that broadcasts to its scores, %s, not %s %s",
             tg_shape_text(scores).text, tg_dtype_name(info->type), tg_shape_text(&info->shape).text);

@@ -184,11 +184,6 @@ static tg_value solve_gradient(tg_backward *backward, int input) {
     return tg_gradient_for_input(backward, input, tg_trilu(graph, whole, form->upper, diagonal));
 }
 
-static void measure_columns(const tg_tiling *tiling, const int64_t *block, tg_work *work) {
-    work->operations =
-        (double)block[0] * tg_padded_length(tiling->target, block[1]) * tiling->operations_per_point;
-}
-
 static void solve_tile(const tg_graph *graph, const tg_node *node, tg_tiling *tiling) {
     enum { ROW_OPERATIONS = 16 };
     const tg_shape *own = tg_graph_shape(graph, node->outputs[0]);
@@ -204,7 +199,7 @@ static void solve_tile(const tg_graph *graph, const tg_node *node, tg_tiling *ti
     tg_tiled_follow(tg_tiled_follow(tg_tiled_reshape(x, &shape), 0, stack), 2, columns);
     tiling->kernel = &tg_kernel_triangular_solve;
     tiling->operations_per_point = (double)rows * ((double)rows / 2 + ROW_OPERATIONS);
-    tiling->measure = measure_columns;
+    tiling->measure = tg_measure_columns;
 }
 
 static const tg_op solve_op = {.name = "triangular_solve",

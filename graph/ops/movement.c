@@ -19,6 +19,11 @@ bool tg_dtypes_mix(tg_dtype a, tg_dtype b) {
     return a == b || (tg_dtype_is_float(a) && tg_dtype_is_float(b));
 }
 
+bool tg_broadcasts_to(const tg_shape *part, const tg_shape *whole) {
+    tg_shape both;
+    return tg_shape_broadcast(part, whole, &both) && tg_shape_equal(&both, whole);
+}
+
 tg_signature tg_moved_signature(const tg_graph *graph, tg_value x, const tg_shape *shape) {
     const tg_value_info *info = tg_graph_info(graph, x);
     return (tg_signature){info->type, *shape, info->full_precision};
@@ -78,4 +83,9 @@ double tg_block_points(const tg_tiling *tiling, const int64_t *block) {
 
 void tg_measure_rows(const tg_tiling *tiling, const int64_t *block, tg_work *work) {
     work->operations += tg_serial_operations(tiling->target, ROW_CYCLES * tg_block_rows(tiling, block));
+}
+
+void tg_measure_columns(const tg_tiling *tiling, const int64_t *block, tg_work *work) {
+    work->operations =
+        (double)block[0] * tg_padded_length(tiling->target, block[1]) * tiling->operations_per_point;
 }

@@ -14,6 +14,8 @@ int tg_resolve_axis(tg_graph *graph, const char *what, tg_value x, int64_t axis)
 
 /* Whether values of the two types can meet in one tensor: they are the same, or both are reals. */
 bool tg_dtypes_mix(tg_dtype a, tg_dtype b);
+/* Whether NumPy's rule makes the one shape into the other. */
+bool tg_broadcasts_to(const tg_shape *part, const tg_shape *whole);
 
 /* A result of this shape that is made of x's elements. */
 tg_signature tg_moved_signature(const tg_graph *graph, tg_value x, const tg_shape *shape);
@@ -35,5 +37,7 @@ double tg_block_points(const tg_tiling *tiling, const int64_t *block);
 double tg_block_rows(const tg_tiling *tiling, const int64_t *block);
 /* A `measure` for a kernel that copies rows: each has a fixed cost, beside its bytes. */
 void tg_measure_rows(const tg_tiling *tiling, const int64_t *block, tg_work *work);
+/* One for a kernel of two axes, whose vectors lie along the second. */
+void tg_measure_columns(const tg_tiling *tiling, const int64_t *block, tg_work *work);
 
 #endif

@@ -20,17 +20,12 @@ typedef struct reduction {
     tg_value (*of_nothing)(tg_graph *graph, tg_dtype type);
 } reduction;
 
-static bool broadcasts_to(const tg_shape *part, const tg_shape *whole) {
-    tg_shape both;
-    return tg_shape_broadcast(part, whole, &both) && tg_shape_equal(&both, whole);
-}
-
 static int infer(tg_graph *graph, const tg_node *node, tg_signature *out) {
     const reduction *kind = node->op->function;
     const tg_value_info *x = tg_graph_info(graph, node->inputs[0]);
     bool is_real_sum = kind->is_sum && tg_dtype_is_float(x->type);
     *out = (tg_signature){is_real_sum ? TG_F32 : x->type, *(const tg_shape *)node->attributes, is_real_sum};
-    if (!broadcasts_to(&out->shape, &x->shape))
+    if (!tg_broadcasts_to(&out->shape, &x->shape))
         tg_graph_fail(graph, TG_INVALID, "%s cannot reduce %s to %s", node->op->name,
                       tg_shape_text(&x->shape).text, tg_shape_text(&out->shape).text);
     return 1;
@@ -217,7 +212,7 @@ tg_value tg_reduce_l2(tg_graph *graph, tg_value x, uint32_t dimensions, bool kee
 static int broadcast_infer(tg_graph *graph, const tg_node *node, tg_signature *out) {
     const tg_value_info *x = tg_graph_info(graph, node->inputs[0]);
     *out = (tg_signature){x->type, *(const tg_shape *)node->attributes, false};
-    if (!broadcasts_to(&x->shape, &out->shape))
+    if (!tg_broadcasts_to(&x->shape, &out->shape))
         tg_graph_fail(graph, TG_INVALID,
                       "%s cannot be broadcast to %s: from the last, its sizes must be the same or 1",
                       tg_shape_text(&x->shape).text, tg_shape_text(&out->shape).text);

@@ -26,9 +26,8 @@ static int infer(tg_graph *graph, const tg_node *node, tg_signature *out) {
                       tg_shape_text(&out->shape).text, span);
     for (int i = 0; i < INPUTS; i++) {
         const tg_value_info *info = tg_graph_info(graph, node->inputs[i]);
-        tg_shape both;
         if (!tg_dtype_is_float(info->type) || row_length(&info->shape) != length ||
-            !tg_shape_broadcast(&info->shape, &out->shape, &both) || !tg_shape_equal(&both, &out->shape))
+            !tg_broadcasts_to(&info->shape, &out->shape))
             tg_graph_fail(graph, TG_INVALID,
                           "a rotary embedding needs reals whose whole rows broadcast to %s, not %s %s",
                           tg_shape_text(&out->shape).text, tg_dtype_name(info->type),
