@@ -34,7 +34,7 @@ typedef struct copy {
     const tg_value_info *info;
     tg_value value;
     const char *layer;
-    bool is_advanced; /* a buffer that this stage changes */
+    bool is_advanced; /* this stage's forward pass changes it */
 } copy;
 
 typedef struct weight {
@@ -160,11 +160,18 @@ static bool network_reads(const updater *self, const char *role, const weight *i
     return tg_update_network_reads(self->form->network, role, item->copies->info->name);
 }
 
+/* The copy that the forward pass changes, or NULL. */
+static copy *advanced_copy(const weight *item) {
+    for (copy *place = item->copies; place < item->copies + item->copy_count; place++)
+        if (place->is_advanced) return place;
+    return NULL;
+}
+
 static tg_phase update_phase(const updater *self, const weight *item) {
     const tg_compilation *out = self->compiler->out;
     bool waits = out->entry_point == TG_ENTRY_UPDATE || out->micro_batch_count > 1 || self->replicas > 1 ||
                  self->form->takes_norm || item->copy_count > 1 || is_network(self) ||
-                 item->uses != TG_NO_VALUE;
+                 item->uses != TG_NO_VALUE || advanced_copy(item);
     return waits ? TG_PHASE_UPDATE : TG_PHASE_WEIGHT_GRADIENT;
 }
 
@@ -420,19 +427,37 @@ static bool update(updater *self, const weight *item) {
     return changes;
 }
 
-/* The micro-batches change a working copy of a buffer, so that a step that fails leaves the buffer as it was.
- * At the step's end the replicas' copies are merged. Returns whether the weight is such a buffer. */
-static bool merge_buffer(updater *self, const weight *item) {
-    tg_graph *graph = self->graph;
-    copy *place = item->copies;
-    while (place < item->copies + item->copy_count && !place->is_advanced) place++;
-    if (place == item->copies + item->copy_count) return false;
+/* The micro-batches change a working copy of a weight, so that a step that fails leaves it as it was. */
+static tg_value make_working_copy(tg_graph *graph, copy *place) {
     tg_value working = place->value;
     enter(graph, place, TG_PHASE_BEGIN);
     place->value = tg_graph_copy_source(graph, working);
     graph->values.items[working]->role = TG_ROLE_STATE;
     tg_assign(graph, place->value, working);
+    return working;
+}
 
+/* A trained weight that the forward pass changes, as by a mask or a constraint, is updated from there. */
+static tg_status keep_assignment(updater *self, const weight *item) {
+    copy *place = advanced_copy(item);
+    if (!place || item->gradient == TG_NO_VALUE) return TG_OK;
+    if (self->replicas > 1 || self->compiler->out->entry_point != TG_ENTRY_STEP)
+        return tg_fail(TG_UNSUPPORTED,
+                       "the forward pass changes '%s', which is trained; that needs whole steps and one "
+                       "replica, so else change it between steps",
+                       place->info->name);
+    tg_value working = make_working_copy(self->graph, place);
+    enter(self->graph, item->copies, TG_PHASE_UPDATE);
+    tg_assign(self->graph, tg_bring(self->graph, working), item->copies->value);
+    return TG_OK;
+}
+
+/* At the step's end the replicas' copies of a buffer are merged. Returns whether it changes. */
+static bool merge_buffer(updater *self, const weight *item) {
+    tg_graph *graph = self->graph;
+    copy *place = advanced_copy(item);
+    if (!place) return false;
+    tg_value working = make_working_copy(graph, place);
     enter(graph, item->copies, TG_PHASE_MERGE);
     tg_value merged = tg_bring(graph, working);
     if (place->info->follows_first_replica)
@@ -495,6 +520,7 @@ static tg_status add_updates(updater *self) {
     int32_t trained_count = 0;
     for (int32_t w = 0; w < self->weight_count; w++) {
         build_for(self, &self->weights[w], find_gradient);
+        TG_TRY(keep_assignment(self, &self->weights[w]));
         trained_count += self->weights[w].gradient != TG_NO_VALUE;
     }
     TG_TRY(self->graph->status);

@@ -60,11 +60,16 @@ static void snapshot_tile(const tg_graph *graph, const tg_node *node, tg_tiling 
     tg_tiling_pointwise(tiling, node, &tg_kernel_convert, 1);
 }
 
+static tg_value snapshot_gradient(tg_backward *backward, int input) {
+    (void)input;
+    return backward->of_output[0];
+}
+
 const tg_op tg_op_snapshot = {.name = "snapshot",
                               .infer = snapshot_infer,
                               .tile = snapshot_tile,
-                              .has_effect = true,
-                              .stops_gradient = true};
+                              .gradient = snapshot_gradient,
+                              .has_effect = true};
 
 tg_value tg_snapshot(tg_graph *graph, tg_value x) {
     return TG_APPLY(graph, &tg_op_snapshot, NULL, x);

@@ -50,6 +50,9 @@ CASES: Cases = {
     "big-bird": lambda: with_keywords(
         small("BigBirdForMaskedLM", block_size=4, num_random_blocks=1), **labelled_tokens(64)
     ),
+    "reformer": lm(
+        "ReformerModelWithLMHead", is_decoder=True, attn_layers=["local"] * 2, axial_pos_embds=False, local_attn_chunk_length=4, attention_head_size=8
+    ),
     "xlnet": partial(sentences, "XLNetForSequenceClassification"),
     "xlm": partial(sentences, "XLMForSequenceClassification"),
     "roformer": lm("RoFormerForMaskedLM"),
@@ -96,6 +99,11 @@ CASES: Cases = {
         first_k_dense_replace=1,
         n_group=2,
         topk_group=1,
+    ),
+    "dbrx": lm(
+        "DbrxForCausalLM",
+        attn_config={"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4},
+        ffn_config={"ffn_hidden_size": 32, "hidden_size": 32},
     ),
     "switch": lm(
         "SwitchTransformersForConditionalGeneration",

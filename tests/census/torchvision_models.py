@@ -28,10 +28,15 @@ def deeplab() -> Case:
     return regressor(segmentation.DeepLabV3(body, head, segmentation.fcn.FCNHead(24, 3)), _images())
 
 
-def dense_detector(head: nn.Module) -> Case:
-    """A detector's own loss takes each image's boxes by their values, so its heads are trained instead."""
-    parts = nn.ModuleList([_pyramid(), head])
-    return WithLoss(parts, lambda m, x: regression(m[1](list(m[0](x).values())))), (_images(),)
+def dense_detector(kind: type[nn.Module]) -> Case:
+    def loss(m: nn.Module, images: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:
+        targets = [{"boxes": boxes[at], "labels": labels[at]} for at in range(len(images))]
+        return sum(m(list(images), targets).values())
+
+    anchors = detection.anchor_utils.AnchorGenerator([(8,), (16,), (32,)], [(1.0,)] * 3)
+    model = kind(_pyramid(), 3, min_size=64, max_size=64, anchor_generator=anchors)
+    boxes = 20 * torch.rand(2, 2, 4) + torch.tensor([0, 0, 30, 30])
+    return WithLoss(model, loss), (torch.rand(2, 3, 64, 64), boxes, torch.randint(1, 3, (2, 2)))
 
 
 def video_resnet() -> Case:
@@ -77,8 +82,8 @@ CASES: Cases = {
     ),
     "deeplabv3": deeplab,
     "lraspp": lambda: regressor(segmentation.LRASPP(_backbone(), 24, 40, 3, 16), _images()),
-    "retinanet": lambda: dense_detector(detection.retinanet.RetinaNetHead(32, 3, 4)),
-    "fcos": lambda: dense_detector(detection.fcos.FCOSHead(32, 1, 4, 1)),
+    "retinanet": partial(dense_detector, detection.RetinaNet),
+    "fcos": partial(dense_detector, detection.FCOS),
     "box-losses": lambda: (
         WithLoss(
             nn.Linear(6, 4),

@@ -325,8 +325,8 @@ def grown(m, h):
     return h
 
 
-def clamped(m, h):
-    m.inner.weight.data.clamp_(-0.1, 0.1)
+def renewed(m, h):
+    m.inner._parameters["weight"] = m.inner.weight.detach() / 2
     return m.inner(h)
 
 
@@ -338,7 +338,7 @@ def clamped(m, h):
         (lambda _m, h: torch.manual_seed(0) and F.dropout(h), None, r"generator at .*autograd.py:\d+"),
         (hooked_view, None, "clone it"),
         (grown, None, "'centre' another shape"),
-        (clamped, None, "'inner.weight', which is trained"),
+        (renewed, None, "'inner.weight', which is trained"),
         (lambda m, h: h * m.norm.num_batches_tracked, None, "only counts"),
         (lambda _m, h: h.sum().backward() or h, None, "calls backward"),
         (lambda m, h: m.inner(h), lambda m: m.inner.register_backward_hook(lambda *_: None), "grad_fn"),
@@ -353,3 +353,74 @@ def clamped(m, h):
 def test_what_cannot_be_followed_is_refused(middle, prepare, cause):
     with pytest.raises(tegula.UnsupportedError, match=cause):
         poptorch.trainingModel(Model(middle, prepare))(torch.ones(2, 4), torch.ones(2, 4))
+
+
+def masked(m, h):
+    m.inner.weight.data *= torch.ones(4, 4).tril()
+    return m.inner(h)
+
+
+def shrunk(m, h):
+    """A second time does more, and how much depends on the rows."""
+    with torch.no_grad():
+        m.inner.weight.mul_(0.9).add_(h.mean(0) / 8)
+    return m.inner(h)
+
+
+def looked_up(m, h):
+    rows = (F.embedding(at, m.inner.weight, max_norm=0.3) for at in (h.argmax(1), h.argmin(1)))
+    return h * next(rows) + next(rows)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("middle", [masked, shrunk, looked_up])
+def test_a_trained_weight_that_forward_changes_is_updated_from_there(middle, layout):
+    follow(lambda: Model(middle), layout)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adamax])
+def test_such_a_weight_decays_from_there_and_a_failed_step_leaves_it(kind):
+    def checked(m, h):
+        assert h.abs().max() < 100
+        return shrunk(m, h)
+
+    ours, theirs, x = Model(checked), Model(checked), torch.randn(3, 8, 4)
+    optimizers = [kind([m.inner.weight], 0.05, weight_decay=0.5) for m in (ours, theirs)]
+    trainer = poptorch.trainingModel(ours, poptorch.Options().deviceIterations(3), optimizers[0])
+    trainer(x.flatten(0, 1), x.flatten(0, 1))
+    with pytest.raises(tegula.Error):
+        trainer(1e6 * x.flatten(0, 1), x.flatten(0, 1))
+    for rows in x:
+        optimizers[1].zero_grad()
+        theirs(rows, rows).backward()
+        optimizers[1].step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_replicas_cannot_change_a_trained_weight():
+    with pytest.raises(tegula.UnsupportedError, match=r"'inner.weight', which is trained"):
+        follow(lambda: Model(masked), options=poptorch.Options().replicationFactor(2))
+
+
+class Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, layer):
+        context.x, context.layer = x.detach(), layer
+        return layer(layer(x).tanh())
+
+    @staticmethod
+    def backward(context, upstream):
+        x = context.x.requires_grad_()
+        for share in 0.25, 0.5:
+            with torch.enable_grad():
+                context.layer(context.layer(x).tanh()).backward(share * upstream)
+        return x.grad, None
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_custom_backward_that_calls_backward_trains_the_parameters(layout):
+    follow(lambda: Model(lambda m, h: Recomputed.apply(m.inner(h), m.inner)), layout)
+
+
+def test_an_embedding_scales_its_gradient_by_frequency():
+    follow(lambda: Model(lambda m, h: h * F.embedding(h.argmax(1), m.inner.weight, 1, scale_grad_by_freq=True)))

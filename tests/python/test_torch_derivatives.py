@@ -204,3 +204,41 @@ def test_a_module_s_backward_hook_is_refused():
     network[2].register_full_backward_hook(lambda _module, gradients, _given: (2 * gradients[0],))
     with pytest.raises(tegula.UnsupportedError, match="backward hook"):
         poptorch.trainingModel(Wrapped(network, penalty))(torch.randn(4, 2))
+
+
+def per_sample_gradients(network, x):
+    def loss(weights, row):
+        return torch.func.functional_call(network, weights, row).square().sum()
+
+    gradients = torch.vmap(torch.func.grad(loss), (None, 0))(dict(network.named_parameters()), x)
+    return sum(each.square().mean() for each in gradients.values()) / 100
+
+
+def unrecorded_slope(network, x):
+    with torch.no_grad():
+        slope = torch.vmap(torch.func.jacrev(network))(x)
+    return (network(x) - slope[..., 0]).square().mean()
+
+
+def laplacian(network, x):
+    return torch.vmap(torch.func.hessian(network))(x).diagonal(0, 2, 3).sum(-1).sub(1).square().mean()
+
+
+def pulled_back(network, x):
+    y, pull_back = torch.func.vjp(network, x)
+    return pull_back(y.cos())[0].square().mean()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda network, x: torch.vmap(torch.func.jacrev(network))(x).square().mean(),
+        lambda network, x: torch.func.jvp(network, (x,), (x.cos(),))[1].square().mean(),
+        per_sample_gradients,
+        unrecorded_slope,
+        laplacian,
+        pulled_back,
+    ],
+)
+def test_transforms_of_functions(loss):
+    follow(lambda: nn.Sequential(nn.Linear(3, 8), nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 1)), loss, [3])

@@ -155,3 +155,9 @@ def test_an_instance_norm_tracks_its_statistics():
     for x in normal(2, 4, 3, 5) * 2 + 1:
         assert_close(executor(x), reference(x))
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_the_normal_quantile_keeps_its_tails():
+    shares = torch.tensor([0, 1e-30, 1e-9, 9e-5, 2e-4, 0.09, 0.3, 0.5, 0.95, 1 - 1e-6, 1, 2])
+    found = poptorch.inferenceModel(Function(torch.special.ndtri))(shares)
+    torch.testing.assert_close(found, torch.special.ndtri(shares), equal_nan=True, rtol=2e-5, atol=1e-6)

@@ -63,7 +63,7 @@ def test_every_entry_takes_its_operators_required_arguments():
 @pytest.mark.parametrize(
     ("argument", "function"),
     [
-        ("scale_grad_by_freq=True", lambda x: F.embedding(x.argmax(1), x, scale_grad_by_freq=True)),
+        ("generator", lambda x: torch.bernoulli(x, generator=torch.default_generator)),
         ("pivot=False", lambda x: torch.linalg.lu_factor(x, pivot=False)),
     ],
 )

@@ -314,3 +314,31 @@ def test_ctc_takes_selected_targets():
     options = poptorch.Options()
     options.Training.gradientAccumulation(2)
     follow(Transcriber(), (torch.randn(4, 7, 3), labels), options)
+
+
+def with_a_spare_expert(m, h, _mask, labels):
+    """The last class marks tokens that have no expert."""
+    tokens, chosen = h.flatten(0, 1), F.one_hot(labels.flatten(), 5).T
+    result = torch.zeros_like(tokens)
+    for expert in (chosen.sum(1) > 0).nonzero():
+        (rows,) = torch.where(chosen[expert[0]])
+        result.index_add_(0, rows, tokens[rows] * m.second.weight[expert[0]])
+    return result.square().mean()
+
+
+def with_a_described_failure(m, h, _mask, labels):
+    is_bad = labels > 3
+    if is_bad.any():
+        torch._assert(False, f"bad labels, as in {labels[torch.where(is_bad)[0][0]].tolist()}")
+    scale = [0.5][int(torch.empty(1).uniform_(0.0, 1.0).item())]
+    return m.second(h * scale).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"), [(with_a_spare_expert, "out of range"), (with_a_described_failure, "bad labels")]
+)
+def test_a_block_that_can_only_fail_raises_when_it_runs(function, cause):
+    executor = follow_batches(Selecting(function), given := batches(0.5, 0.5))
+    x, mask, labels = given[0]
+    with pytest.raises(Error, match=cause):
+        executor(x, mask, labels + 1)

@@ -93,11 +93,10 @@ static void lower_assign(tg_lowering *lowering) {
     const tg_node *cast = tg_graph_made_by(graph, earlier, &tg_op_cast);
     const tg_node *snapshot = tg_graph_made_by(graph, cast ? cast->inputs[0] : earlier, &tg_op_snapshot);
     tg_value_info *weight = snapshot ? graph->values.items[snapshot->inputs[0]] : NULL;
-    if (!weight || weight->role != TG_ROLE_BUFFER ||
+    if (!weight || (weight->role != TG_ROLE_BUFFER && weight->role != TG_ROLE_PARAMETER) ||
         !tg_shape_equal(&weight->shape, tg_graph_shape(graph, value))) {
-        tg_graph_fail(
-            graph, TG_INVALID,
-            "only a weight that is not trained can be assigned to, and only a value of its own shape");
+        tg_graph_fail(graph, TG_INVALID,
+                      "only a weight can be assigned to, and only a value of its own shape");
         return;
     }
     weight->follows_first_replica = tg_lower_choice(lowering, "merge");

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from tegula._library import logger
 from tegula.errors import InvalidError, UnsupportedError
+from tegula.torch import _reentrant
 from tegula.torch._control.constants import outside_capture
 from tegula.torch._geometry import geometry_of, shares_memory
 from tegula.torch._lines import is_machinery
@@ -66,10 +67,11 @@ def _trace_backward(
     """Gives the operands that get gradients, with those."""
     backward = function.backward if function.vjp is _SingleLevelFunction.vjp else function.vjp
     is_boxed = getattr(function, "boxed_grads_call", False)
-    gradients = _as_tuple(backward(context, *([given] if is_boxed else given)))
+    with _reentrant.collecting_gradients() as of_parameters:
+        gradients = _as_tuple(backward(context, *([given] if is_boxed else given)))
     if len(gradients) < len(operands) or any(g is not None for g in gradients[len(operands) :]):
         raise InvalidError(f"it gives {len(gradients)} gradients for {len(operands)} inputs")
-    return [
+    return of_parameters + [
         (x, _fitted(g, x))
         for x, g in zip(operands, gradients, strict=False)
         if x is not None and g is not None
@@ -245,6 +247,12 @@ class _Following(TorchFunctionMode):
                 "change its gradient; register it once, outside forward"
             )
 
+    def _differentiate(self, *args: Any, **kwargs: Any) -> Any:
+        """Autograd's engine sets the mode unseen."""
+        creates_graph = bool(kwargs["create_graph"])
+        with patch.object(self, "_has_gradients", creates_graph), torch.set_grad_enabled(creates_graph):
+            return torch.autograd.grad(*args, **kwargs)
+
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch._C._set_grad_enabled:
             self._has_gradients = args[0]
@@ -265,14 +273,10 @@ class _Following(TorchFunctionMode):
                 self._add_own_hook(*args, **(kwargs or {}))
             function(*args, **(kwargs or {}))  # for `autograd.grad`
             return _Handle()
-        if function is torch.autograd.grad:  # whose engine sets the mode unseen
-            creates_graph = bool(kwargs["create_graph"])
-            with patch.object(self, "_has_gradients", creates_graph), torch.set_grad_enabled(creates_graph):
-                return function(*args, **kwargs)
+        if function is torch.autograd.grad:
+            return self._differentiate(*args, **kwargs)
         if function in (torch.autograd.backward, Tensor.backward):
-            raise UnsupportedError(
-                "forward, or a custom backward, calls backward, which cannot be compiled; use autograd.grad"
-            )
+            return _reentrant.backward(self._differentiate, args[0], kwargs)
         if function == Tensor.grad_fn.__get__ and self._trains:  # type: ignore[attr-defined]
             node = function(*args)
             return node and _Node(node)

@@ -108,17 +108,18 @@ def assign(b: Builder, changes: Mapping[str, Operand], trained: Collection[str],
             node.attributes |= {"tegula.advances": 1, "tegula.merge": merge}
             graph.effects += node.outputs
     for name, value in changes.items():
-        if name in trained or name in graph.statistics:
-            kind = "is trained" if name in trained else "a batch norm advances"
+        if name in graph.statistics:
             raise UnsupportedError(
-                f"forward changes '{name}', which {kind} too; change it between the calls instead"
+                f"forward changes '{name}', which a batch norm advances too; change it between the calls instead"
             )
+        if name in trained and name in b.replaced:
+            raise UnsupportedError(f"forward replaces '{name}', which is trained; change it in place")
         first, is_real = len(graph.nodes), value.dtype.is_floating_point
         stored: Any = value if is_real else _digits(b, value)
         graph.effects.append(b.op("tegula.Assign", name, stored, merge=merge if is_real else "first"))
         if isinstance(value, Value) and value.name in graph.producers:
             graph.move(graph.nodes[first:], graph.producers[value.name], after=True)
-    graph.statistics |= changes.keys()
+    graph.statistics |= changes.keys() - trained
 
 
 def notice_read_back(b: Builder, changes: Collection[str], outputs: Sequence[Operand]) -> None:

@@ -349,7 +349,7 @@ class Captures:
                 return anew(set(), True)
             except Exception as second:
                 logger.debug("nor can forward be captured for its integers' values: %s", second)
-                if isinstance(second, Error) and not isinstance(error, Error):
+                if not isinstance(error, Error):  # it may come of how a library treats an export
                     raise
             raise
 

@@ -21,7 +21,8 @@ def _fake(tracer: Tracer, x: Tensor) -> Tensor:
     if not x.is_meta:
         return tracer.fake_mode.from_tensor(x, static_shapes=True)
     with tracer.fake_mode:
-        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, requires_grad=x.requires_grad)
+        fake = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
+        return (nn.Parameter(fake, False) if isinstance(x, nn.Parameter) else fake).requires_grad_(x.requires_grad)
 
 
 class StandIns(TorchFunctionMode):

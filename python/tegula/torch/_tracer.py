@@ -5,6 +5,7 @@ than a translation needs: no stack traces, no source code, and no nodes for the 
 stand in the arguments as symbols."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -32,6 +33,7 @@ from tegula.torch._known import Known
 from tegula.torch._substitutes import SUBSTITUTES
 from tegula.torch._symbols import SYMBOLIC
 from tegula.torch._tensors import is_among, leaves_of, mapped
+from tegula.torch._transforms import BelowTransforms, has_wrappers
 
 aten = torch.ops.aten
 
@@ -111,6 +113,7 @@ class Tracer(SchemaCheckMode):  # PyTorch lets only its own three classes of mod
         self._locate, self._calls = locate, _Calls()
         self._derivatives = Derivatives(self)
         self._results = FakeResults(self.fake_mode, self._derivatives)
+        self._below_transforms = BelowTransforms()
         self._is_paused = False
         self._stands_in_for: fx.Node | None = None
         self._has_gradients = torch.is_grad_enabled()
@@ -205,7 +208,7 @@ class Tracer(SchemaCheckMode):  # PyTorch lets only its own three classes of mod
     def _add_constant(self, tensor: Tensor) -> fx.Node:
         if isinstance(tensor, FakeTensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             raise UnsupportedError(
-                "a tensor comes from torch.func, from another thread or from another capture, where it "
+                "a tensor comes from another thread, another capture or a transform that has ended, where it "
                 "cannot be followed; compute it in forward, with PyTorch's plain operators"
             )
         self.add_input(self.fake_mode.from_tensor(tensor, static_shapes=True), tensor)
@@ -277,13 +280,18 @@ class Tracer(SchemaCheckMode):  # PyTorch lets only its own three classes of mod
         if op.namespace == "prim" or self._is_paused:
             return op(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunction():
+            if torch._C._are_functorch_transforms_active() or (self._calls.differentiates and has_wrappers(args)):
+                record = functools.partial(self._record, is_transformed=True)
+                return self._below_transforms.run(record, op, args, kwargs or {})
             return self._record(op, args, kwargs or {})
 
-    def _record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], is_transformed: bool = False) -> Any:
+        """An operator that a transform made has been through autograd already."""
         _activity.show(b"capturing forward, at operator", len(self.graph.nodes))
         if op in _COMPARISONS and (outcome := self._foresee(_COMPARISONS[op], *args)) is not None:
             return outcome
-        has_gradients, arguments = self._calls.has_gradients, [*args, *kwargs.values()]
+        has_gradients = torch.is_grad_enabled() if is_transformed else self._calls.has_gradients
+        arguments = [*args, *kwargs.values()]
         given = mapped(lambda x: self._argument(x, has_gradients), arguments)
         if (known := self.known.deciding(op, given)) is not None:
             with unset_fake_temporarily():
@@ -292,7 +300,8 @@ class Tracer(SchemaCheckMode):  # PyTorch lets only its own three classes of mod
         gives_number = torch.Tag.data_dependent_output in op.tags or op is aten.is_nonzero.default
         try:
             environment.is_inferring = not gives_number
-            result = self._results.of(application := Application(op, args, kwargs))
+            application = Application(op, args, kwargs)
+            result = self.fake_mode.run(op, args, kwargs) if is_transformed else self._results.of(application)
         finally:
             environment.is_inferring = False
         if (numbers := self._fixed_numbers(op, given, kwargs, result)) is not None:

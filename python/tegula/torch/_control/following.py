@@ -4,7 +4,9 @@ import builtins
 import contextlib
 import contextvars
 import copy
+import math
 import operator
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -31,6 +33,7 @@ from tegula.torch._tracer import RESULT, Tracer
 aten = torch.ops.aten
 
 _MOST_CANDIDATES = 1024  # of a loop over the places of a mask
+_SYMBOL = re.compile(r"\bz?uf?\d+\b")  # as a message shows a number that depends on values
 _LISTS_PLACES = {aten.nonzero, aten.nonzero_numpy, aten.argwhere, aten.where}
 _KEEPS_PLACES = {aten.view, aten.reshape, aten.flatten, aten.squeeze, aten.select, aten.slice, aten.unbind}
 _KEEPS_PLACES |= {aten.to, aten.detach}
@@ -67,6 +70,13 @@ def _with_numbers(index: Any) -> Any:
     return index.item() if is_number else index
 
 
+def _with_zeros(index: Any) -> Any:
+    """In place of its numbers."""
+    if type(index) is tuple:
+        return tuple(map(_with_zeros, index))
+    return 0 if type(_with_numbers(index)) is int else index
+
+
 class _Hits:
     """What `tolist` gives for the places of a mask, which can only be looped over."""
 
@@ -97,6 +107,10 @@ class _Following(TorchFunctionMode):
         with patch.object(self, "_is_closing", True):
             self._open.pop().close()
 
+    def _forbid_block(self, cause: str) -> None:
+        """The innermost block raises if it runs, so the step checks that it does not."""
+        torch._assert_async(~self._open[-1].condition, cause)
+
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.close_regions()
         kwargs = kwargs or {}
@@ -112,8 +126,15 @@ class _Following(TorchFunctionMode):
                 return format(known, args[1])
         if function is torch.as_tensor and isinstance(args[0], list) and any(map(is_from_values, args[0])):
             return torch.tensor(*args, **kwargs)
+        if function is torch._assert and args[0] is False and self._open:
+            return self._forbid_block(_SYMBOL.sub("?", str(args[1])))
         try:
             return function(*args, **kwargs)
+        except IndexError as error:  # as for a place of a mask that is never set
+            if function is not Tensor.__getitem__ or not self._open:
+                raise
+            self._forbid_block(str(error))
+            return function(args[0], _with_zeros(args[1]))
         except RuntimeError as error:
             if function in _EQUALITIES and isinstance(
                 error, DataDependentOutputException | GuardOnDataDependentSymNode
@@ -168,6 +189,17 @@ class _Following(TorchFunctionMode):
         if isinstance(condition, Tensor):
             return decisions.elements(self._tracer.node_of(condition), bool)
         return decisions.truth(condition)
+
+    def whole_part(self, number: Any) -> int | None:
+        """Of a uniform draw that leaves no choice, as torchvision makes among one size of image."""
+        numbers = (n for n in reversed(self._tracer.graph.nodes) if isinstance(n.meta[RESULT], SYMBOLIC))
+        item: Any = next((n for n in numbers if n.meta[RESULT].node.expr == number.node.expr), None)
+        if _packet(item) is not aten.item or _packet(draw := item.args[0]) is not aten.uniform_:
+            return None
+        if self._tracer.known.writers[draw.meta[RESULT].storage._cdata][-1] is not draw:
+            return None
+        low, high = (*draw.args[1:], *(0, 1)[len(draw.args) - 1 :])
+        return int(low) if low >= 0 and high <= math.floor(low) + 1 else None
 
     def listed(self, x: Tensor) -> Any:
         """Its elements, read at once, if the capture fixes them."""
@@ -240,6 +272,15 @@ def _deciding(plain: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return decide
 
 
+def _truncating(plain: Callable[[Any], int]) -> Callable[[Any], int]:
+    def truncate(number: Any) -> int:
+        following = _active.get()
+        whole = following.whole_part(number) if following and is_from_values(number) else None
+        return plain(number) if whole is None else whole
+
+    return truncate
+
+
 def _iterating(plain: Callable[[Tensor], Iterator[Tensor]]) -> Callable[[Tensor], Iterator[Tensor]]:
     def iterate(x: Tensor) -> Iterator[Tensor]:
         following = _active.get()
@@ -266,6 +307,7 @@ def following_values(tracer: Tracer, trips: int) -> Iterator[None]:
         undo.callback(_active.reset, _active.set(following))
         for kind in (Tensor, *SYMBOLIC):
             undo.enter_context(patch.object(kind, "__bool__", _deciding(kind.__bool__)))
+        undo.enter_context(patch.object(torch.SymFloat, "__int__", _truncating(torch.SymFloat.__int__)))
         undo.enter_context(patch.object(Tensor, "__iter__", _iterating(Tensor.__iter__)))
         undo.enter_context(patch.object(builtins, "len", _symbolic_len(builtins.len)))
         undo.enter_context(patch.object(FakeTensor, "tolist", _listing(FakeTensor.tolist)))

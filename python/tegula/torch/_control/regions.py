@@ -61,7 +61,7 @@ class PythonRegion:
     """A block of the user's statements, which runs in the capture whatever its condition will be."""
 
     def __init__(self, tracer: Tracer, frame: FrameType, block: Block, condition: Tensor) -> None:
-        self._tracer, self._frame, self._block, self._condition = tracer, frame, block, condition
+        self._tracer, self._frame, self._block, self.condition = tracer, frame, block, condition
         self._line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         self._before = dict(frame.f_locals)
         self._contents = _contents({name: x for name, x in self._before.items() if name in block.loaded})
@@ -99,7 +99,7 @@ class PythonRegion:
                 raise self._refusal(f"sets '{name}'")
             assert new is not None
             merged.add(id(new))
-            new.copy_(merge(self._tracer, [self._region], self._condition, new, old))
+            new.copy_(merge(self._tracer, [self._region], self.condition, new, old))
             self._region.merges.add(node := self._tracer.node_of(new))
             node.meta[MERGED] = self._region, self._tracer.node_of(old) if isinstance(old, Tensor) else None
 

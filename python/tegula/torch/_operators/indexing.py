@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tegula.errors import UnsupportedError
 from tegula.torch._builder import Builder, Operand, Value, numbered
+from tegula.torch._operators.custom_gradients import with_gradient
 from tegula.torch._operators.table import composite, rule
 
 aten = torch.ops.aten
@@ -28,8 +29,24 @@ def is_mask(indices: Operand) -> bool:
 
 
 @rule("embedding")
-def embedding(b: Builder, table: Operand, indices: Operand, padding: int) -> str:
+def embedding(b: Builder, table: Operand, indices: Operand, padding: int, scales_by_frequency: bool) -> Any:
+    if scales_by_frequency:
+        return NotImplemented
     return b.op("Gather", table, indices, **{"tegula.padding_index": max(padding, -1)}, **FROM_START)
+
+
+@composite("embedding")
+def embedding_scaled_by_frequency(table: Tensor, indices: Tensor, padding: int, scales: bool) -> Tensor:
+    rows, flat = aten.embedding(table, indices, padding), indices.flatten()
+    counts = torch.zeros(len(table)).index_add(0, flat, torch.ones(len(flat)))[indices]
+    return with_gradient(rows.detach(), rows, lambda g: g / counts[..., None]) if scales else rows
+
+
+@composite("embedding_renorm")
+def renormalized_rows(table: Tensor, indices: Tensor, most: float, order: float) -> Tensor:
+    rows = table.index_select(0, indices.flatten())
+    norms = torch.linalg.vector_norm(rows, order, 1, keepdim=True)
+    return table.index_copy(0, indices.flatten().long(), rows * (most / (norms + 1e-7)).where(norms > most, 1))
 
 
 @rule("index_select")

@@ -69,6 +69,21 @@ def log_of_normal_distribution(x: Tensor) -> Tensor:
     )
 
 
+@composite("special_ndtri")
+def normal_quantile(share: Tensor) -> Tensor:
+    """2p - 1 loses the tail, which Newton's steps on the logarithm of the distribution bring back."""
+    p = share.detach().float()
+    tail = torch.minimum(p, 1 - p)
+    z = torch.where(tail > 1e-4, math.sqrt(2) * torch.erfinv(2 * tail - 1), -(-2 * tail.log()).sqrt())
+    far = z.clamp(-20, -1)
+    for _ in range(3):
+        slope = math.sqrt(2 / math.pi) / torch.special.erfcx(far * -math.sqrt(0.5))
+        far = far - (torch.special.log_ndtr(far) - tail.log()) / slope
+    z = torch.where((tail > 0) & (tail < 0.1), far, z)
+    z = torch.where(p > 0.5, -z, z)
+    return with_gradient(z, share, lambda gradient: gradient * math.sqrt(2 * math.pi) * (z * z / 2).exp())
+
+
 @composite("hypot")
 def hypotenuse(x: Tensor, y: Tensor) -> Tensor:
     """The squares themselves might overflow."""
