@@ -51,7 +51,12 @@ CASES: Cases = {
         small("BigBirdForMaskedLM", block_size=4, num_random_blocks=1), **labelled_tokens(64)
     ),
     "reformer": lm(
-        "ReformerModelWithLMHead", is_decoder=True, attn_layers=["local"] * 2, axial_pos_embds=False, local_attn_chunk_length=4, attention_head_size=8
+        "ReformerModelWithLMHead",
+        is_decoder=True,
+        attn_layers=["local"] * 2,
+        axial_pos_embds=False,
+        local_attn_chunk_length=4,
+        attention_head_size=8,
     ),
     "xlnet": partial(sentences, "XLNetForSequenceClassification"),
     "xlm": partial(sentences, "XLMForSequenceClassification"),

@@ -423,4 +423,7 @@ def test_a_custom_backward_that_calls_backward_trains_the_parameters(layout):
 
 
 def test_an_embedding_scales_its_gradient_by_frequency():
-    follow(lambda: Model(lambda m, h: h * F.embedding(h.argmax(1), m.inner.weight, 1, scale_grad_by_freq=True)))
+    def middle(m, h):
+        return h * F.embedding(h.argmax(1), m.inner.weight, 1, scale_grad_by_freq=True)
+
+    follow(lambda: Model(middle))

@@ -113,3 +113,20 @@ def test_an_onnx_file_is_planned_without_reading_its_weights(tmp_path):
         mappings = maps.read().split(str(tmp_path / "model.onnx"))[1:]
     resident = [int(mapping.partition("Rss:")[2].split()[0]) for mapping in mappings]
     assert resident and sum(resident) < 16 * 1024
+
+
+class Cut(Model):
+    def forward(self, x, weights, lengths):
+        states = self.layers(self.tokens(x))[:, : int(lengths.max())] * weights[:, None]
+        return (self.head(states) if lengths.min() < 2 else states).square().mean()
+
+
+def test_integers_that_decide_the_work_need_values_and_nothing_else_does():
+    with torch.device("meta"):
+        model, weights = Cut(depth=1), torch.empty(4, 1)
+    x, short, long = torch.zeros(4, 8, dtype=torch.long), torch.full([4], 2), torch.tensor([8, 1, 8, 1])
+    plans = [poptorch.plan(model, x, weights, lengths, options=small_ipu()) for lengths in (short, long)]
+    assert plans[0]["predicted_step_ms"] < plans[1]["predicted_step_ms"]
+    assert poptorch.tune(model, x, weights, long, options=small_ipu(), devices=2, top=1)["layouts"]
+    with pytest.raises(tegula.UnsupportedError, match="real values, not on meta"):
+        poptorch.plan(model, x, weights, long.to("meta"), options=small_ipu())

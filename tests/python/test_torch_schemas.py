@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import torch.nn.functional as F
 from following_torch import Function, assert_close
 from torch import nn
 

@@ -335,7 +335,7 @@ def with_a_described_failure(m, h, _mask, labels):
 
 
 @pytest.mark.parametrize(
-    ("function", "cause"), [(with_a_spare_expert, "out of range"), (with_a_described_failure, "bad labels")]
+    ("function", "cause"), [(with_a_spare_expert, "index 4"), (with_a_described_failure, "bad labels")]
 )
 def test_a_block_that_can_only_fail_raises_when_it_runs(function, cause):
     executor = follow_batches(Selecting(function), given := batches(0.5, 0.5))

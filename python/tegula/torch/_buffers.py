@@ -110,7 +110,7 @@ def assign(b: Builder, changes: Mapping[str, Operand], trained: Collection[str],
     for name, value in changes.items():
         if name in graph.statistics:
             raise UnsupportedError(
-                f"forward changes '{name}', which a batch norm advances too; change it between the calls instead"
+                f"forward changes '{name}', which a batch norm advances too; change it between calls"
             )
         if name in trained and name in b.replaced:
             raise UnsupportedError(f"forward replaces '{name}', which is trained; change it in place")

@@ -48,9 +48,12 @@ def undoing_attributes(model: nn.Module, call: Call) -> Iterator[None]:
         reads.restore()
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: Exception, tensors: Sequence[Tensor]) -> str:
     if isinstance(error, GuardOnDataDependentSymNode) or "DataDependent" in type(error).__name__:
-        return f"a branch, a size or a Python number depends on a tensor's values; {BRANCH_REMEDY}"
+        remedy = BRANCH_REMEDY
+        if any(x.is_meta and not x.is_floating_point() for x in tensors):
+            remedy = f"give the integer and bool arguments real values, not on meta, or else {remedy}"
+        return f"a branch, a size or a Python number depends on a tensor's values; {remedy}"
     text = str(error).strip().partition("\n")[0]
     if any(sign in text for sign in ("numpy()", "tolist()", "data pointer", "data is not allocated")):
         return "it needs a tensor's elements on the host, as NumPy does; use PyTorch's operators"
@@ -72,7 +75,7 @@ def true_failure(
                 return own
     lines = lines_of(error)
     failure = UnsupportedError(
-        f"forward cannot be compiled{f' at {lines}' if lines else ''}: {_cause(error)}"
+        f"forward cannot be compiled{f' at {lines}' if lines else ''}: {_cause(error, tensors)}"
     )
     failure.__cause__ = error
     return failure

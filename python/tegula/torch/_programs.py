@@ -118,7 +118,8 @@ class Programs:
         use = Use(context.trains, context.trained, options.replication_factor, self._trips)
         captures = self._captures.count
         # Ranks with rows of their own must not come to different programs.
-        is_readable = context.parts == 1 and not any(x.is_meta for x in tensors)
+        has_unread_integers = any(x.is_meta and not x.is_floating_point() for x in tensors)
+        is_readable = context.parts == 1 and not has_unread_integers
         samples = next(batch.micro_batches_of(tensors, arguments.order)) if is_readable else None
 
         def translation(capture: Capture, sizes: Sizes) -> tuple[Capture, Sizes, Program]:

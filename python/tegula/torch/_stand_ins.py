@@ -22,7 +22,9 @@ def _fake(tracer: Tracer, x: Tensor) -> Tensor:
         return tracer.fake_mode.from_tensor(x, static_shapes=True)
     with tracer.fake_mode:
         fake = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
-        return (nn.Parameter(fake, False) if isinstance(x, nn.Parameter) else fake).requires_grad_(x.requires_grad)
+        return (nn.Parameter(fake, False) if isinstance(x, nn.Parameter) else fake).requires_grad_(
+            x.requires_grad
+        )
 
 
 class StandIns(TorchFunctionMode):

@@ -280,12 +280,16 @@ class Tracer(SchemaCheckMode):  # PyTorch lets only its own three classes of mod
         if op.namespace == "prim" or self._is_paused:
             return op(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunction():
-            if torch._C._are_functorch_transforms_active() or (self._calls.differentiates and has_wrappers(args)):
+            if torch._C._are_functorch_transforms_active() or (
+                self._calls.differentiates and has_wrappers(args)
+            ):
                 record = functools.partial(self._record, is_transformed=True)
                 return self._below_transforms.run(record, op, args, kwargs or {})
             return self._record(op, args, kwargs or {})
 
-    def _record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], is_transformed: bool = False) -> Any:
+    def _record(
+        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], is_transformed: bool = False
+    ) -> Any:
         """An operator that a transform made has been through autograd already."""
         _activity.show(b"capturing forward, at operator", len(self.graph.nodes))
         if op in _COMPARISONS and (outcome := self._foresee(_COMPARISONS[op], *args)) is not None:

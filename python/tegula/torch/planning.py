@@ -1,5 +1,5 @@
-"""Planning a PyTorch model, and searching for its layout. No weight and no argument's element is read, so
-both may be on `meta`."""
+"""Planning a PyTorch model, and searching for its layout. No weight is read, and no argument unless its
+integers decide a branch or a size, so both may be on `meta`."""
 
 import collections
 import contextlib
@@ -191,6 +191,13 @@ def _rows_of(tensors: Sequence[Tensor]) -> int:
     return rows
 
 
+def _two_micro_batches(x: Tensor, rows: int) -> Tensor:
+    """Integers may decide a branch or a size, so both have the first rows of those."""
+    if x.is_meta or x.is_floating_point():
+        return torch.empty(2 * rows, *x.shape[1:], dtype=x.dtype, device="meta")
+    return x[torch.arange(rows).repeat(2) % len(x)]
+
+
 def _calls_of(layout: dict[str, Any], given: tegula.Options) -> list[str]:
     """What is plain is said only to take back the options' own."""
 
@@ -231,9 +238,7 @@ def tune(
     pair.Training.gradientAccumulation(2)
 
     def translated(micro_batch: int) -> tuple[tegula.NetworkModel, tegula.Options]:
-        shapes = [(len(x) // rows * 2 * micro_batch, *x.shape[1:]) for x in walk.tensors]
-        pairs = zip(shapes, walk.tensors, strict=True)
-        resized = [torch.empty(shape, dtype=x.dtype, device="meta") for shape, x in pairs]
+        resized = [_two_micro_batches(x, len(x) // rows * micro_batch) for x in walk.tensors]
         return planner.translate(*Assembly(resized).value(nest))
 
     def model_for_rows(micro_batch: int) -> tuple[tegula.NetworkModel, tegula.Options] | None:

@@ -194,11 +194,12 @@ class _Following(TorchFunctionMode):
         """Of a uniform draw that leaves no choice, as torchvision makes among one size of image."""
         numbers = (n for n in reversed(self._tracer.graph.nodes) if isinstance(n.meta[RESULT], SYMBOLIC))
         item: Any = next((n for n in numbers if n.meta[RESULT].node.expr == number.node.expr), None)
-        if _packet(item) is not aten.item or _packet(draw := item.args[0]) is not aten.uniform_:
+        draw: Any = item.args[0] if _packet(item) is aten.item else None
+        if _packet(draw) is not aten.uniform_:
             return None
         if self._tracer.known.writers[draw.meta[RESULT].storage._cdata][-1] is not draw:
             return None
-        low, high = (*draw.args[1:], *(0, 1)[len(draw.args) - 1 :])
+        low, high = (draw.args + (0, 1)[len(draw.args) - 1 :])[1:3]
         return int(low) if low >= 0 and high <= math.floor(low) + 1 else None
 
     def listed(self, x: Tensor) -> Any:

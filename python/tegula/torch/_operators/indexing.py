@@ -46,7 +46,9 @@ def embedding_scaled_by_frequency(table: Tensor, indices: Tensor, padding: int, 
 def renormalized_rows(table: Tensor, indices: Tensor, most: float, order: float) -> Tensor:
     rows = table.index_select(0, indices.flatten())
     norms = torch.linalg.vector_norm(rows, order, 1, keepdim=True)
-    return table.index_copy(0, indices.flatten().long(), rows * (most / (norms + 1e-7)).where(norms > most, 1))
+    return table.index_copy(
+        0, indices.flatten().long(), rows * (most / (norms + 1e-7)).where(norms > most, 1)
+    )
 
 
 @rule("index_select")
