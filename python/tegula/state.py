@@ -73,21 +73,30 @@ class InPlaceVariable(Variable):
         array = ffi.new("tg_array *", fields)
         pointer = result("tg_variable *", lib.tg_variable_create, array, lib.TG_VARIABLE_IN_PLACE)
         Handle.__init__(self, pointer, lib.tg_variable_release, SHARED)
-        self.shape, self._address = tuple(shape), address
-
-    def move(self, address: int) -> None:
-        """In the caller's turn, which must last until the program has run."""
-        if address != self._address:
-            check(lib.tg_variable_move(self.pointer, ffi.cast("float *", address)))
-            self._address = address
+        self.shape = tuple(shape)
 
     @in_turn
     def set_gradient(self, gradient: "InPlaceVariable") -> None:
         check(lib.tg_variable_set_gradient(self.pointer, gradient.pointer))
 
-    @property
-    def has_gradient(self) -> bool:
-        return bool(lib.tg_variable_gradient(self.pointer))
+
+class InPlaceVariables:
+    """Handles many in each call, with no Python for each. The caller has the turn, which must last until the
+    program has run."""
+
+    def __init__(self, variables: Sequence[InPlaceVariable]) -> None:
+        self._variables, self._pointers = variables, [x.pointer for x in variables]
+        self._addresses: list[int] = []
+        self._slots = ffi.new("uintptr_t[]", len(variables))
+        self._elements = ffi.cast("float **", self._slots)[0 : len(variables)]
+
+    def move(self, addresses: list[int]) -> None:
+        if addresses != self._addresses:
+            self._slots[0 : len(addresses)] = self._addresses = addresses
+            check(next(filter(None, map(lib.tg_variable_move, self._pointers, self._elements)), 0))
+
+    def have_gradients(self) -> list[bool]:
+        return list(map(bool, map(lib.tg_variable_gradient, self._pointers)))
 
 
 class OptimizerState(Handle):

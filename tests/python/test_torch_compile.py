@@ -1,6 +1,7 @@
 """torch.compile(backend="tegula"), in loops that users write, beside eager PyTorch."""
 
 import copy
+import logging
 from importlib import metadata
 from pathlib import Path
 
@@ -528,3 +529,19 @@ def test_pytorchs_threads_go_on_after_a_program(follow):
         assert torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(threads)
+
+
+def test_a_constant_message_is_logged_in_each_call_and_breaks_no_graph(follow, seen, caplog):
+    log = logging.getLogger("model")
+
+    def noted(x):
+        log.warning("step %d", 1)
+        return x.tanh()
+
+    def loop(call, _model):
+        for _ in range(2):
+            call(torch.randn(4, 6)).sum().backward()
+
+    follow(With(lambda m, x: m.b(noted(m.a(x)))), loop)
+    assert seen.programs == 1
+    assert [x.getMessage() for x in caplog.records if x.name == "model"] == ["step 1"] * 4

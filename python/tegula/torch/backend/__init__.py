@@ -11,9 +11,9 @@ from torch import fx
 
 from tegula._library import logger
 from tegula.errors import InvalidError
+from tegula.torch.backend._graph_breaks import admit_recurrent_layers, postpone_logging
 from tegula.torch.backend._nodes import Lacking, Nodes, name_of
 from tegula.torch.backend._partitions import cut, partitioned
-from tegula.torch.backend._recurrent import admit_recurrent_layers
 
 __all__ = ["CompiledGraph"]
 
@@ -62,3 +62,4 @@ class CompiledGraph:
 
 
 admit_recurrent_layers(CompiledGraph)
+postpone_logging(CompiledGraph)

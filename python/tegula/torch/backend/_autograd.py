@@ -6,6 +6,7 @@ group of inputs that it depends on. Autograd runs newer nodes first. The outputs
 their gradients, and the first of the inputs' nodes runs the backward pass for them all."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -60,10 +61,12 @@ class _Junction:
             return [None] * len(indices)
         if task.upstream:
             upstream, task.upstream = task.upstream, {}
-            for index, gradient in self._one.backward(upstream, task.is_retained).items():
-                earlier = task.gradients.get(index)  # a node from another thread may come out of turn
-                task.gradients[index] = gradient if earlier is None else earlier + gradient
-        return [task.gradients.pop(index, None) for index in indices]
+            earlier, task.gradients = task.gradients, self._one.backward(upstream, task.is_retained)
+            for index, gradient in earlier.items():  # a node from another thread may come out of turn
+                task.gradients[index] = (
+                    gradient + task.gradients[index] if index in task.gradients else gradient
+                )
+        return list(map(task.gradients.pop, indices, itertools.repeat(None)))
 
     def _end(self, key: int) -> None:
         if not (task := self._tasks.pop(key)).is_retained:
@@ -105,7 +108,7 @@ def connect(
 ) -> _Junction:
     """Gives the outputs their `grad_fn`."""
     junction = _Junction(one)
-    edges = [_Inputs.apply(junction, group, *(tensors[at] for at in group)) for group in dependence.groups]
+    edges = [_Inputs.apply(junction, group, *map(tensors.__getitem__, group)) for group in dependence.groups]
     for head, groups in dependence.groups_of.items():
         outputs[head] = _Output.apply(junction, head, outputs, *(edges[at] for at in groups))
     return junction

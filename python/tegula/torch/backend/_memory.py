@@ -1,12 +1,14 @@
 """Tensors as a program reads and writes them: dense, in any order of their axes."""
 
+import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
 # The allocator keeps smaller blocks by itself. It gives larger ones back to the system, and touching their
 # pages again takes longer than filling them.
@@ -35,9 +37,13 @@ class Layout:
     def stored_shape(self) -> tuple[int, ...]:
         return tuple(self.shape[axis] for axis in self.order)
 
-    @property
+    @functools.cached_property
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        return self.bytes >= _LEAST_KEPT_BYTES
 
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
@@ -47,6 +53,12 @@ class Layout:
         lies_so = x.stride() == self.strides or x.permute(self.order).is_contiguous()
         has_elements = not x.is_neg() and not x._is_zerotensor()
         return x if lies_so and has_elements and x.dtype is self.dtype else self.empty().copy_(x.detach())
+
+
+def guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tells in one call that some tensors have the classes, types, shapes, strides and flags of these. It may
+    also deny it, as for one that is given twice."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def _use_of(storages: list[torch.UntypedStorage], index: int) -> tuple[int, ...]:
@@ -63,9 +75,9 @@ class Spares:
         self._unused: list[tuple[int, ...]] = []
 
     def take(self, layout: Layout) -> Tensor:
-        size, storages = layout.bytes, self._storages
-        if size < _LEAST_KEPT_BYTES:
+        if not layout.is_worth_keeping:
             return layout.empty()
+        size, storages = layout.bytes, self._storages
         index = next((i for i in range(len(storages)) if _use_of(storages, i) == self._unused[i]), None)
         if index is None or storages[index].nbytes() != size:
             if index is not None or len(storages) == _MOST_KEPT:

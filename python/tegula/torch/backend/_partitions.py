@@ -15,6 +15,7 @@ from tegula._library import logger
 from tegula.errors import Error
 from tegula.torch._compiled import matmul_precision
 from tegula.torch.backend._capture import Capture, is_plain
+from tegula.torch.backend._memory import guard_of
 from tegula.torch.backend._nodes import CHECKPOINT, Lacking, Nodes, Values, name_of, report_fault
 from tegula.torch.backend._passes import Habits, Passes
 from tegula.torch.backend._program import Program, blamed
@@ -57,6 +58,22 @@ def _is_observed() -> bool:
     )
 
 
+class _Latest:
+    """The program that was last used, which is found again without a look at each tensor from Python."""
+
+    def __init__(self, passes: Passes, arguments: Sequence[Any]) -> None:
+        self.passes, self._modes = passes, _modes()
+        self._others = [(at, _form(x)) for at, x in enumerate(arguments) if not isinstance(x, Tensor)]
+        self._guard = guard_of(passes.program.tensors_among(arguments))
+
+    def suits(self, arguments: Sequence[Any]) -> bool:
+        return (
+            _modes() == self._modes
+            and all(_form(arguments[at]) == form for at, form in self._others)
+            and self._guard(*self.passes.program.tensors_among(arguments))
+        )
+
+
 class Partition:
     """One that runs in PyTorch."""
 
@@ -78,10 +95,11 @@ class CompiledPartition(Partition):
         self._dying = nodes.dying_in(calls) - own
         self._habits = Habits(recomputes=name_of(calls[0]) == CHECKPOINT)
         self._cache: collections.OrderedDict[Any, Passes | None] = collections.OrderedDict()
+        self._latest: _Latest | None = None
         self._misses: collections.Counter[Hashable] = collections.Counter()
 
     def run(self, values: Values) -> None:
-        arguments = [values[node] for node in self.inputs]
+        arguments = list(map(values.__getitem__, self.inputs))
         passes = None if _is_observed() else self._find(arguments)
         if passes is None or not passes.can_take(arguments):
             return super().run(values)
@@ -103,11 +121,16 @@ class CompiledPartition(Partition):
         return [values[node] for node in self.outputs]
 
     def _find(self, arguments: Sequence[Any]) -> Passes | None:
+        if (latest := self._latest) and latest.suits(arguments):
+            return latest.passes
         key = _modes(), *map(_form, arguments)
         with _turns.SHARED.lock:
+            self._latest = None
             if key in self._cache:
                 self._cache.move_to_end(key)
-                return self._cache[key]
+                if passes := self._cache[key]:
+                    self._latest = _Latest(passes, arguments)
+                return passes
             self._refuse_varying_numbers(key)
             if len(self._cache) >= CACHED_PROGRAMS and not self._has_recurred(key):
                 return None

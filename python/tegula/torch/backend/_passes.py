@@ -5,7 +5,9 @@ nothing, and a weight that only an unused output depends on gets no gradient. Th
 and takes those of the last time. If others come, it is run again."""
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +30,7 @@ from tegula.torch.backend._program import Input, Program
 Gradients = dict[int, Tensor]
 
 _gradient_spares = WeakIdKeyDictionary()  # by weight, since several programs train it
+_version = operator.attrgetter("_version")
 
 
 class Habits:
@@ -41,6 +44,10 @@ class Habits:
 
 def _arrays(layouts: Iterable[tuple[str, Layout]]) -> ArrayList:
     return ArrayList([(name, numpy_type(layout.dtype), layout.stored_shape) for name, layout in layouts])
+
+
+def _addresses(tensors: Iterable[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
 
 
 def _pointed(arrays: ArrayList, tensors: Iterable[Tensor]) -> ArrayList:
@@ -84,6 +91,11 @@ class Passes:
         self._inputs = _arrays((x.name, x.layout) for x in program.streamed)
         self._outputs = _arrays((y.name, y.layout) for y in program.outputs)
         self._gradients = _arrays((f"{x.name}.grad", x.layout) for x in program.differentiated)
+        self._weights, self._trained = (
+            [x.index for x in each] for each in (program.weights, program.trained)
+        )
+        self._large = [x for x in program.trained if x.layout.is_worth_keeping]
+        self._small = [x.index for x in program.trained if not x.layout.is_worth_keeping]
         self.autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
         self.has_gradients, self._precision = torch.is_grad_enabled(), matmul_precision()
         self._trains = bool(program.differentiable) and not torch.is_inference_mode_enabled()
@@ -115,22 +127,21 @@ class Passes:
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         program = self.program
-        tensors = [arguments[at] for at in program.places]
+        tensors = program.tensors_among(arguments)
         seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_()) if program.is_random else None
         if not self._trains:
             return program.results(tensors, self.forward(self.variant(()), tensors, seed)[0])
         variant = self.variant(self.likely_heads())
         with torch.enable_grad():
             # Should the pass be run again, it needs what may change as that is now.
-            kept = [x.clone() if x.is_inference() else x for x in tensors]
-            copied = set(program.overwritten)
+            kept, copied = list(tensors), {*program.overwritten, *program.inference_tensors}
             if not self.habits.heads and variant.heads != program.differentiable:  # a mere guess
                 copied |= {x.index for x in program.streamed if type(tensors[x.index]) is not nn.Parameter}
             for at in copied:
                 kept[at] = kept[at].clone()
             with torch.no_grad():
                 outputs, activations = self.forward(variant, kept, seed)
-            others = [None if isinstance(x, Tensor) else x for x in arguments]
+            others = {at: arguments[at] for at in program.other_places}
             one = _Pass(self, variant, activations, kept, others, seed)
             if self.habits.recomputes and program.statistics:
                 one.counters = {
@@ -143,8 +154,22 @@ class Passes:
             return results
 
     def _point_weights(self, tensors: Sequence[Tensor]) -> None:
-        for x in self.program.weights:
-            x.variable.move(tensors[x.index].data_ptr())
+        self.program.weight_variables.move(_addresses(self.weights_among(tensors)))
+
+    def weights_among(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+        return map(tensors.__getitem__, self._weights)
+
+    def _weight_gradients(self, tensors: Sequence[Tensor]) -> Gradients:
+        """Memory for them, which the program is pointed to."""
+        gradients = dict(
+            zip(self._small, map(torch.empty_like, map(tensors.__getitem__, self._small)), strict=True)
+        )
+        for x in self._large:
+            if (spares := _gradient_spares.get(weight := tensors[x.index])) is None:
+                spares = _gradient_spares[weight] = Spares()
+            gradients[x.index] = spares.take(x.layout)
+        self.program.gradient_variables.move(_addresses(map(gradients.__getitem__, self._trained)))
+        return gradients
 
     def forward(
         self, variant: _Variant, tensors: Sequence[Tensor], seed: int | None
@@ -157,7 +182,10 @@ class Passes:
             self._point_weights(tensors)
             run = variant.runner.forward if variant.heads else variant.runner.infer
             activations = run(_pointed(self._inputs, dense), _pointed(self._outputs, outputs), seed)
-        return [y.to(about.dtype) for y, about in zip(outputs, program.outputs, strict=True)], activations
+        return [
+            y if y.dtype is about.dtype else y.to(about.dtype)
+            for y, about in zip(outputs, program.outputs, strict=True)
+        ], activations
 
     def backward(
         self, variant: _Variant, activations: Activations, tensors: Sequence[Tensor], upstream: Gradients
@@ -170,16 +198,12 @@ class Passes:
         ]
         with _turns.SHARED.lock:
             of_inputs = {x.index: spares[x.name].take(x.layout) for x in program.differentiated}
-            of_weights = {}
-            for x in program.trained:
-                if (own := _gradient_spares.get(weight := tensors[x.index])) is None:
-                    own = _gradient_spares[weight] = Spares()
-                of_weights[x.index] = gradient = own.take(x.layout)
-                x.gradient.move(gradient.data_ptr())
+            found = self._weight_gradients(tensors)
             self._point_weights(tensors)
             arrays = _pointed(variant.upstream, dense), _pointed(self._gradients, of_inputs.values())
             written = variant.runner.backward(activations, *arrays)
-            found = {x.index: of_weights[x.index] for x in program.trained if x.variable.has_gradient}
+            if not all(have := program.trained_variables.have_gradients()):
+                found = {at: found[at] for at in itertools.compress(self._trained, have)}
         return found | {
             x.index: of_inputs[x.index] for x in program.differentiated if f"{x.name}.grad" in written
         }
@@ -202,12 +226,12 @@ class _Pass:
         variant: _Variant,
         activations: Activations,
         tensors: Sequence[Tensor],
-        others: list[Any],
+        others: dict[int, Any],
         seed: int | None,
     ) -> None:
         self._passes, self._program, self._others, self._seed = passes, passes.program, others, seed
         self._variant, self._activations, self._tensors = variant, activations, tensors
-        self._versions = [x._version for x in tensors]
+        self._versions = list(map(_version, tensors))
         self._unspent = set(self._program.differentiable)
         self.counters: dict[int, Tensor] = {}  # of a checkpoint's batch norms
         if passes.habits.recomputes:
@@ -248,6 +272,8 @@ class _Pass:
 
     def _changed(self, heads: Heads) -> list[int]:
         """Of the tensors that the heads are computed from."""
+        if list(map(_version, self._tensors)) == self._versions:
+            return []
         tensors, inputs = self._tensors, self._program.dependence.inputs_of(heads)
         changed = [at for at in inputs if tensors[at]._version != self._versions[at]]
         return [at for at in changed if at not in self._program.statistics]
@@ -260,6 +286,8 @@ class _Pass:
 
     def _check_layouts(self) -> None:
         """The weights are read where they lie."""
+        if self._program.weight_guard(*self._passes.weights_among(self._tensors)):
+            return
         for x in self._program.weights:
             weight, layout = self._tensors[x.index], x.layout
             if (weight.shape, weight.stride(), weight.dtype) != (layout.shape, layout.strides, layout.dtype):
@@ -300,17 +328,16 @@ class _Pass:
                 f"Tegula leaves {what} to PyTorch, which cannot draw the graph's random numbers again; "
                 "switch dropout off for this call, or make it under torch.compiler.set_stance('force_eager')"
             )
-        is_double, arguments = torch.is_grad_enabled(), list(self._others)
+        is_double = torch.is_grad_enabled()
         with torch.enable_grad():
             # Aliases, since one argument may have been computed from another.
             wanted = {at: x.view_as(x) for at, x in enumerate(saved) if x.requires_grad}
             tensors = self._for_second_run([wanted.get(at, x) for at, x in enumerate(saved)])
             for at in program.overwritten:
                 tensors[at] = self.counters[at] if at in self.counters else tensors[at].clone()
-            for at, x in zip(program.places, tensors, strict=True):
-                arguments[at] = x
+            by_place = self._others | dict(zip(program.places, tensors, strict=True))
             with torch.autocast("cpu", *passes.autocast), torch.set_grad_enabled(passes.has_gradients):
-                results = passes.in_pytorch(arguments)
+                results = passes.in_pytorch([by_place[at] for at in sorted(by_place)])
             outputs = program.outputs_among(tensors, results, heads)
         given: Any = [upstream[at] for at in heads]
         found = torch.autograd.grad(

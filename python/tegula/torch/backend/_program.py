@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from tegula.errors import UnsupportedError
-from tegula.state import InPlaceVariable
+from tegula.state import InPlaceVariable, InPlaceVariables
 from tegula.torch import _buffers
 from tegula.torch._builder import Builder, Operand, Value
 from tegula.torch._symbols import Sizes
@@ -20,7 +20,7 @@ from tegula.torch._tracer import PLACE, RESULT, overwritten_by
 from tegula.torch._translate import Translation
 from tegula.torch.backend._capture import Capture, Results, label_of
 from tegula.torch.backend._dependence import Dependence
-from tegula.torch.backend._memory import Layout
+from tegula.torch.backend._memory import Layout, guard_of
 from tegula.torch.backend._nodes import Lacking
 from tegula.torch.backend._views import View, lineage, replayed, view_of
 
@@ -54,7 +54,6 @@ class Input:
     layout: Layout
     requires_grad: bool
     variable: Any = None  # of a weight
-    gradient: Any = None  # of one that is trained
 
 
 class Output(NamedTuple):
@@ -93,6 +92,10 @@ def _written_bases(graph: fx.Graph) -> set[fx.Node]:
 class Program:
     def __init__(self, capture: Capture, results: Results, arguments: Sequence[Any]) -> None:
         self.places = [at for at, x in enumerate(arguments) if isinstance(x, Tensor)]
+        self.other_places = [at for at, x in enumerate(arguments) if not isinstance(x, Tensor)]
+        self.inference_tensors = [
+            at for at, x in enumerate(self.tensors_among(arguments)) if x.is_inference()
+        ]
         self._structure = results.structure
         self._builder = builder = Builder(Sizes({}))
         builder.has_whole_batch = True
@@ -120,8 +123,11 @@ class Program:
             if new is not old:
                 self._add_output(new, self.inputs[at].layout, at in capture.recorded_writes, None, False, at)
         self.overwritten = [y.overwrites for y in self.outputs if y.overwrites is not None]
-        self._finish([arguments[at] for at in self.places])
+        self._finish(self.tensors_among(arguments))
         del self._builder
+
+    def tensors_among(self, arguments: Sequence[Any]) -> list[Tensor]:
+        return list(map(arguments.__getitem__, self.places))
 
     def _add_input(self, x: Tensor, is_statistic: bool, is_written: bool) -> Value:
         index, graph = len(self.inputs), self._builder.graph
@@ -188,9 +194,16 @@ class Program:
         self.trained = [x for x in self.weights if x.requires_grad and self.differentiable]
         for x in self.weights:
             x.variable = InPlaceVariable(x.layout.stored_shape, tensors[x.index].data_ptr())
-        for x in self.trained:  # each backward pass first moves it
-            x.gradient = InPlaceVariable(x.layout.stored_shape, tensors[x.index].data_ptr())
-            x.variable.set_gradient(x.gradient)
+        # Each backward pass first moves them.
+        gradients = [
+            InPlaceVariable(x.layout.stored_shape, tensors[x.index].data_ptr()) for x in self.trained
+        ]
+        for x, gradient in zip(self.trained, gradients, strict=True):
+            x.variable.set_gradient(gradient)
+        self.weight_variables = InPlaceVariables([x.variable for x in self.weights])
+        self.trained_variables = InPlaceVariables([x.variable for x in self.trained])
+        self.gradient_variables = InPlaceVariables(gradients)
+        self.weight_guard = guard_of([tensors[x.index] for x in self.weights])
         weights: dict[str, Any] = {x.name: x for x in self.weights}
         self.model = graph.to_model("the compiled graph", names, weights, {x.name for x in self.trained}, {})
 
