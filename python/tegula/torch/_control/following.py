@@ -273,13 +273,10 @@ def _deciding(plain: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return decide
 
 
-def _truncating(plain: Callable[[Any], int]) -> Callable[[Any], int]:
-    def truncate(number: Any) -> int:
-        following = _active.get()
-        whole = following.whole_part(number) if following and is_from_values(number) else None
-        return plain(number) if whole is None else whole
-
-    return truncate
+def _truncated(number: Any) -> int:
+    following = _active.get()
+    whole = following.whole_part(number) if following and is_from_values(number) else None
+    return int(math.trunc(number)) if whole is None else whole
 
 
 def _iterating(plain: Callable[[Tensor], Iterator[Tensor]]) -> Callable[[Tensor], Iterator[Tensor]]:
@@ -308,7 +305,7 @@ def following_values(tracer: Tracer, trips: int) -> Iterator[None]:
         undo.callback(_active.reset, _active.set(following))
         for kind in (Tensor, *SYMBOLIC):
             undo.enter_context(patch.object(kind, "__bool__", _deciding(kind.__bool__)))
-        undo.enter_context(patch.object(torch.SymFloat, "__int__", _truncating(torch.SymFloat.__int__)))
+        undo.enter_context(patch.object(torch.SymFloat, "__int__", _truncated, create=True))
         undo.enter_context(patch.object(Tensor, "__iter__", _iterating(Tensor.__iter__)))
         undo.enter_context(patch.object(builtins, "len", _symbolic_len(builtins.len)))
         undo.enter_context(patch.object(FakeTensor, "tolist", _listing(FakeTensor.tolist)))
