@@ -8,6 +8,13 @@
  */
 static const double SHORT_VERTEX_SECONDS = 4e-6;
 
+/* A ready vertex is quicker than a new one even from memory, since its parts lie together and in the order
+ * of the run. So the first only bounds what they take: it holds about 25,000. Past the second, they and their
+ * weights have left the core's caches by the next step, and a kernel's first loads would wait in turn. */
+enum { MOST_READY_BYTES = 16 << 20, CACHED_READY_BYTES = 2 << 20 };
+/* Of each weight or slot. By then the core's own prefetcher has caught on. */
+enum { PREFETCHED_BYTES = 8 << 10 };
+
 static char *workspace_of(const tg_engine *engine, int32_t worker) {
     return engine->workspaces + worker * engine->workspace_bytes;
 }
@@ -89,13 +96,25 @@ typedef struct ready_call {
     tg_vertex vertex;
 } ready_call;
 
+/* A view of the caller's array, which may be elsewhere in each run. */
+typedef struct moving_view {
+    const struct moving_view *next;
+    tg_view *view;
+    char *const *elements;
+    int64_t offset;
+} moving_view;
+
 /* A vertex with everything worked out. Only the worker that is running it touches it. */
 typedef struct ready_vertex {
     ready_call *calls, *calls_end;
     int32_t worker; /* whose workspace it points into, or TG_NONE when it needs none */
+    int32_t view_bytes;
     const tg_vertex_group *group;
     tg_view *views;
+    const moving_view *moving;
+    uint64_t state_operands; /* a bit for each that is worth prefetching */
 } ready_vertex;
+_Static_assert(TG_MAX_OPERANDS <= 64, "an operand needs a bit");
 
 typedef struct ready_set {
     tg_instance instance;
@@ -111,14 +130,30 @@ static void move_to_worker(const tg_engine *engine, ready_vertex *vertex, int32_
     vertex->worker = worker;
 }
 
+static void prefetch(const void *start, int64_t bytes) {
+    for (int64_t at = 0; at < tg_min(bytes, PREFETCHED_BYTES); at += TG_CACHE_LINE)
+        __builtin_prefetch((const char *)start + at, 0, 2);
+}
+
+static void prefetch_vertex(const ready_vertex *vertex) {
+    prefetch(vertex->views, vertex->view_bytes);
+    for (uint64_t rest = vertex->state_operands; rest; rest &= rest - 1) {
+        const tg_view *view = &vertex->views[__builtin_ctzll(rest)];
+        prefetch(view->data, tg_view_count(view) * (int64_t)tg_dtype_bytes(view->type));
+    }
+}
+
 static void run_ready_vertices(void *context, int64_t begin, int64_t end, int32_t worker) {
     ready_set *set = context;
     if (tg_engine_has_failed(set->instance.engine)) return;
     for (ready_vertex *vertex = set->vertices + begin; vertex < set->vertices + end; vertex++) {
+        for (const moving_view *each = vertex->moving; each; each = each->next)
+            each->view->data = *each->elements + each->offset;
         if (tg_vertex_is_skipped(vertex->group, vertex->views)) {
             tg_vertex_clear(vertex->group, vertex->views);
             continue;
         }
+        if (set->instance.engine->ready_bytes > CACHED_READY_BYTES) prefetch_vertex(vertex);
         if (vertex->worker != worker && vertex->worker != TG_NONE)
             move_to_worker(set->instance.engine, vertex, worker);
         for (const ready_call *call = vertex->calls; call < vertex->calls_end; call++) {
@@ -130,18 +165,40 @@ static void run_ready_vertices(void *context, int64_t begin, int64_t end, int32_
     }
 }
 
+static tg_status note_state(const tg_instance *instance, ready_vertex *vertex) {
+    tg_engine *engine = instance->engine;
+    for (int32_t i = 0; i < vertex->group->operand_count; i++) {
+        int32_t tensor = vertex->group->operands[i].tensor;
+        if (tensor == TG_NONE || !engine->program->tensors.items[tensor].is_state) continue;
+        /* A loop's later trips find their weights in the cache. */
+        if (instance->frame->trip == 0) vertex->state_operands |= UINT64_C(1) << i;
+        if (!tg_storage_may_move(&engine->storage, tensor)) continue;
+        char *const *elements = &engine->storage.copies[tensor]->elements;
+        moving_view moving = {vertex->moving, &vertex->views[i], elements,
+                              (char *)vertex->views[i].data - *elements};
+        vertex->moving = tg_heap_copy(&engine->heap, &moving, sizeof moving);
+        if (!vertex->moving) return TG_NO_MEMORY;
+    }
+    return TG_OK;
+}
+
 static tg_status make_ready(const tg_instance *instance, const tg_vertex_group *group, int64_t vertex,
                             ready_vertex *out_vertex) {
     tg_heap *heap = &instance->engine->heap;
     ready_call *calls = TG_HEAP_NEW(heap, ready_call, group->call_count);
     tg_view *views = TG_HEAP_NEW(heap, tg_view, group->operand_count);
     if (!calls || !views) return TG_NO_MEMORY;
-    *out_vertex =
-        (ready_vertex){calls, calls + group->call_count, group->local_bytes ? 0 : TG_NONE, group, views};
+    *out_vertex = (ready_vertex){calls,
+                                 calls + group->call_count,
+                                 .worker = group->local_bytes ? 0 : TG_NONE,
+                                 .view_bytes = group->operand_count * (int32_t)sizeof *views,
+                                 .group = group,
+                                 .views = views};
     char *workspace = workspace_of(instance->engine, 0);
     tg_cell cell;
     tg_instance_cell(instance, group, vertex, &cell);
     view_operands(instance, group, &cell, TG_NONE, views);
+    TG_TRY(note_state(instance, out_vertex));
     int32_t tile = tg_grid_tile(&group->grid, vertex);
     for (int32_t c = 0; c < group->call_count; c++) {
         const tg_call *call = &group->calls[c];
@@ -160,13 +217,11 @@ static bool reserve_ready(tg_engine *engine, const tg_compute_set *set) {
         size_t each = sizeof(ready_vertex) + (size_t)group->operand_count * sizeof(tg_view) +
                       (size_t)group->call_count * sizeof(ready_call);
         bytes += (int64_t)each * tg_grid_vertex_count(&group->grid);
-        if (bytes > engine->ready_bytes_left || tg_vertex_host_seconds(group) > SHORT_VERTEX_SECONDS ||
-            group->slicing.points > 0)
+        if (engine->ready_bytes + bytes > MOST_READY_BYTES ||
+            tg_vertex_host_seconds(group) > SHORT_VERTEX_SECONDS || group->slicing.points > 0)
             return false;
-        for (int32_t i = 0; i < group->operand_count; i++)
-            if (tg_storage_may_move(&engine->storage, group->operands[i].tensor)) return false;
     }
-    engine->ready_bytes_left -= bytes;
+    engine->ready_bytes += bytes;
     return true;
 }
 

@@ -6,10 +6,6 @@
 #include "runtime/engine/offload.h"
 #include "scheduler/topology.h"
 
-/* Ready vertices must stay in a core's cache beside the tensors, or they would be no quicker than new ones.
- */
-enum { READY_BYTES = 384 << 10 };
-
 static int64_t workspace_total(const tg_engine *engine) {
     return engine->workspace_bytes * tg_task_graph_worker_count(engine->anchor);
 }
@@ -90,7 +86,6 @@ tg_status tg_engine_load(tg_engine *engine, const tg_device_copy *const *copies,
     storage->large_memory = arena->large_memory;
     *out_extra = arena->memory + (int64_t)extra;
     engine->workspaces = arena->memory;
-    engine->ready_bytes_left = READY_BYTES;
     storage->copies = copies;
     TG_TRY(tg_storage_place(storage, arena->memory + workspace_total(engine), grows, &engine->task_options));
     TG_TRY(tg_comm_open(program->channels.items, program->channels.count, &storage->mesh,

@@ -53,10 +53,10 @@ struct tg_engine {
     bool is_set_up;
     tg_heap heap; /* the tasks' contexts */
 
-    /* Direct mode: a workspace for each worker, and the room left for vertices that are kept ready. */
+    /* Direct mode: a workspace for each worker, and what the vertices that are kept ready take. */
     char *workspaces;
     int64_t workspace_bytes;
-    int64_t ready_bytes_left;
+    int64_t ready_bytes;
     struct tg_numa_copies *numa_copies; /* or NULL */
     bool has_fresh_copies;              /* of the weights that only the host changes */
     /* Isolated mode: by set, each tile's vertices. */
