@@ -60,7 +60,10 @@ void *tg_alloc(size_t count, size_t size) {
     void *memory = NULL;
     if (__builtin_mul_overflow(count, size, &bytes)) return refuse((double)count * (double)size);
     if (!may_allocate(bytes)) return NULL;
-    if (posix_memalign(&memory, TG_CACHE_LINE, bytes ? bytes : 1) != 0) return refuse((double)bytes);
+    /* Aligning takes several times as long, and what is shorter than a line cannot need it. */
+    if (bytes < TG_CACHE_LINE ? !(memory = malloc(bytes ? bytes : 1))
+                              : posix_memalign(&memory, TG_CACHE_LINE, bytes) != 0)
+        return refuse((double)bytes);
     tg_memory_budget_take((int64_t)malloc_usable_size(memory));
     if (bytes >= (size_t)2 * HUGE_PAGE) ask_for_huge_pages(memory, bytes);
     return memset(memory, 0, bytes);
