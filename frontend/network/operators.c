@@ -19,7 +19,7 @@ const tg_operator *tg_operator_find(const char *domain, const char *op_type) {
     snprintf(name, sizeof name, "%s%s%s", domain, domain[0] ? "." : "", op_type);
     for (int f = 0; f < TG_COUNT_OF(families); f++)
         for (const tg_operator *rules = families[f]; rules->name; rules++)
-            if (strcmp(rules->name, name) == 0) return rules;
+            if (rules->name[0] == name[0] && strcmp(rules->name, name) == 0) return rules;
     return NULL;
 }
 
