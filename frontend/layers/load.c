@@ -36,11 +36,12 @@ static const char *metadata(const loading *job, const char *key) {
 static tg_status read_description(loading *job) {
     if (strcmp(metadata(job, "format"), TG_STORED_FORMAT) != 0)
         return tg_fail(TG_INVALID, "these are plain arrays and not a tree of layers; load them into a model");
-    if (strcmp(metadata(job, "version"), TG_STORED_VERSION) != 0)
+    const char *version = metadata(job, "version");
+    if (strcmp(version, TG_STORED_FIRST_VERSION) != 0 && strcmp(version, TG_STORED_VERSION) != 0)
         return tg_fail(
             TG_UNSUPPORTED,
-            "the tree is stored in version '%.20s' of the format, and this Tegula reads version %s",
-            metadata(job, "version"), TG_STORED_VERSION);
+            "the tree is stored in version '%.20s' of the format, and this Tegula reads versions up to %s",
+            version, TG_STORED_VERSION);
     tg_stored_checksum checksum = tg_stored_checksum_begin(metadata(job, "layers"));
     for (int32_t i = 0; i < job->contents.entries.count; i++)
         tg_stored_checksum_add(&checksum, &job->contents.entries.items[i].array);
@@ -117,6 +118,8 @@ static tg_status check_children(const loading *job, const tg_layer *layer, const
 static tg_status read_layer(loading *job, int32_t index) {
     const tg_layer *layer = tg_tree_layer(&job->tree, index);
     json_t *description = json_array_get(job->layers, (size_t)index);
+    if (json_is_integer(description))
+        description = json_array_get(job->layers, (size_t)json_integer_value(description));
     const char *kind = NULL;
     const char *name = NULL;
     json_t *label = NULL;

@@ -37,8 +37,9 @@ typedef struct storing {
     tg_tree tree;
     tg_heap heap;
     TG_LIST(tg_array) arrays;
-    json_t *layers;
     char *description;
+    json_t *first_layers; /* by their descriptions' texts */
+    tg_stored_checksum checksum;
 } storing;
 
 /* jansson does not say which it was. */
@@ -88,12 +89,25 @@ static tg_status add_shim(storing *job, int32_t index, int32_t number) {
     return add_array(job, tg_heap_format(&job->heap, TG_STORED_SHIM_NAME, index, number), array);
 }
 
-static tg_status describe_layer(storing *job, int32_t index) {
+static tg_status print_description(storing *job, int32_t index, const json_t *description, FILE *text) {
+    char *own = json_dumps(description, JSON_COMPACT);
+    const json_t *first = own ? json_object_get(job->first_layers, own) : NULL;
+    bool is_kept =
+        first || (own && json_object_set_new_nocheck(job->first_layers, own, json_integer(index)) == 0);
+    if (first)
+        fprintf(text, "%lld", json_integer_value(first));
+    else if (is_kept)
+        fputs(own, text);
+    free(own);
+    return is_kept ? TG_OK : tg_fail_no_memory();
+}
+
+static tg_status describe_layer(storing *job, int32_t index, FILE *text) {
     const tg_layer *layer = tg_tree_layer(&job->tree, index);
-    json_t *description =
+    json_auto_t *description =
         json_pack("{s:s, s:s, s:s?, s:[], s:i}", "kind", layer->kind->name, "name", layer->name, "label",
                   layer->label, "children", "shims", layer->shims.count);
-    TG_TRY(check_json(json_array_append_new(job->layers, description) == 0));
+    TG_TRY(check_json(description != NULL));
     for (int32_t i = 0; i < layer->children.count; i++) {
         json_t *child = json_integer(tg_tree_find(&job->tree, layer->children.items[i]->id));
         TG_TRY(check_json(json_array_append_new(json_object_get(description, "children"), child) == 0));
@@ -102,48 +116,60 @@ static tg_status describe_layer(storing *job, int32_t index) {
         if (tg_stored_parts[part]) TG_TRY(describe_part(job, index, part, description));
     for (int32_t i = 0; i < layer->shims.count; i++)
         TG_TRY(tg_explain(add_shim(job, index, i), "shim %d", i));
+    return print_description(job, index, description, text);
+}
+
+static tg_status describe_layers(FILE *text, void *context) {
+    storing *job = context;
+    for (int32_t i = 0; i < job->tree.nodes.count; i++) {
+        fputc(i ? ',' : '[', text);
+        TG_TRY(tg_explain(describe_layer(job, i, text), "storing layer '%s'",
+                          tg_tree_layer(&job->tree, i)->name));
+    }
+    fputc(']', text);
     return TG_OK;
 }
 
-static tg_status write_tree(storing *job, FILE *file) {
-    job->layers = json_array();
-    for (int32_t i = 0; i < job->tree.nodes.count; i++)
-        TG_TRY(tg_explain(describe_layer(job, i), "storing layer '%s'", tg_tree_layer(&job->tree, i)->name));
-    job->description = json_dumps(job->layers, JSON_COMPACT);
-    if (!job->description) return tg_fail_no_memory();
-    tg_stored_checksum checksum = tg_stored_checksum_begin(job->description);
-    for (int32_t i = 0; i < job->arrays.count; i++) tg_stored_checksum_add(&checksum, &job->arrays.items[i]);
+/* The list lasts as long as the job. */
+static tg_status list_arrays(storing *job, tg_layer *root, tg_array_list *out_list) {
+    TG_TRY(tg_tree_list(root, TG_FOLLOW_CHILDREN, &job->tree));
+    job->first_layers = json_object();
+    TG_TRY(tg_file_write_to_memory(describe_layers, job, &job->description, &(size_t){0}));
+    job->checksum = tg_stored_checksum_begin(job->description);
+    for (int32_t i = 0; i < job->arrays.count; i++)
+        tg_stored_checksum_add(&job->checksum, &job->arrays.items[i]);
+    bool repeats = json_object_size(job->first_layers) < (size_t)job->tree.nodes.count;
     const tg_metadata metadata[] = {{"format", TG_STORED_FORMAT},
-                                    {"version", TG_STORED_VERSION},
-                                    {"crc32", checksum.text},
+                                    {"version", repeats ? TG_STORED_VERSION : TG_STORED_FIRST_VERSION},
+                                    {"crc32", job->checksum.text},
                                     {"layers", job->description}};
-    return tg_safetensors_write(
-        file, &(tg_array_list){job->arrays.items, job->arrays.count, metadata, TG_COUNT_OF(metadata)});
+    *out_list = (tg_array_list){job->arrays.items, job->arrays.count,
+                                tg_heap_copy(&job->heap, metadata, sizeof metadata), TG_COUNT_OF(metadata)};
+    return out_list->metadata ? TG_OK : TG_NO_MEMORY;
 }
 
-static tg_status write_file(FILE *file, void *root) {
-    storing job = {0};
-    tg_status status = tg_tree_list(root, TG_FOLLOW_CHILDREN, &job.tree);
-    if (status == TG_OK) status = write_tree(&job, file);
-    free(job.description);
-    json_decref(job.layers);
-    tg_free(job.arrays.items);
-    tg_heap_release(&job.heap);
-    tg_tree_release(&job.tree);
-    return status;
+static void end_storing(storing *job) {
+    free(job->description);
+    json_decref(job->first_layers);
+    tg_free(job->arrays.items);
+    tg_heap_release(&job->heap);
+    tg_tree_release(&job->tree);
 }
 
 tg_status tg_layer_save(tg_layer *root, const char *path) {
     TG_TRY(tg_layer_status(root));
-    return path ? tg_file_replace(path, write_file, root) : tg_fail(TG_INVALID, "the path is NULL");
+    if (!path) return tg_fail(TG_INVALID, "the path is NULL");
+    TG_SCOPED(end_storing) storing job = {0};
+    tg_array_list list;
+    TG_TRY(list_arrays(&job, root, &list));
+    return tg_file_replace(path, tg_safetensors_write, &list);
 }
 
 tg_status tg_layer_to_bytes(tg_layer *root, tg_array *out_bytes) {
-    char *bytes = NULL;
-    size_t size = 0;
-    tg_status status = tg_file_write_to_memory(write_file, root, &bytes, &size);
-    if (status == TG_OK)
-        status = tg_array_create(&(tg_array){NULL, TG_U8, TG_SHAPE((int64_t)size), bytes}, out_bytes);
-    free(bytes);
-    return status;
+    TG_TRY(tg_layer_status(root));
+    TG_REQUIRE(out_bytes);
+    TG_SCOPED(end_storing) storing job = {0};
+    tg_array_list list;
+    TG_TRY(list_arrays(&job, root, &list));
+    return tg_safetensors_to_bytes(&list, out_bytes);
 }

@@ -5,7 +5,10 @@
 #include "frontend/layers/tree.h"
 
 #define TG_STORED_FORMAT "tegula layers"
-#define TG_STORED_VERSION "1"
+/* In version 2 a description may be the index of an earlier layer that has the same. Most of a deep tree's
+ * are, and JSON takes longer than all the rest. A tree with no such layer is stored as version 1. */
+#define TG_STORED_FIRST_VERSION "1"
+#define TG_STORED_VERSION "2"
 
 /* The keys of a layer's parts in the description. Gradients are not stored, and have none. */
 extern const char *const tg_stored_parts[TG_LAYER_PART_COUNT];

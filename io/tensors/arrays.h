@@ -24,6 +24,8 @@ bool tg_safetensors_matches(const tg_source *source);
 tg_status tg_safetensors_read(tg_source *source, tg_contents *contents);
 /* A tg_file_writer, as tg_npz_write is too: `list` is a tg_array_list. */
 tg_status tg_safetensors_write(FILE *file, void *list);
+/* The same bytes, to be released with tg_free. */
+tg_status tg_safetensors_to_bytes(const tg_array_list *list, tg_array *out_bytes);
 /* Its two parts, for a writer that has one array's elements at a time: all that comes before the elements,
  * from tg_alloc; and a call for each array in the order of the file. Neither reads the arrays' data. */
 tg_status tg_safetensors_make_header(const tg_array_list *list, char **out_bytes, int64_t *out_size);

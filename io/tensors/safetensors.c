@@ -208,3 +208,30 @@ tg_status tg_safetensors_write(FILE *file, void *list) {
     tg_free(header);
     return tg_safetensors_visit(list, write_elements, &(list_writer){list, file});
 }
+
+typedef struct list_copier {
+    const tg_array_list *list;
+    char *end;
+} list_copier;
+
+static tg_status copy_elements(void *context, int32_t index) {
+    list_copier *copier = context;
+    const tg_array *array = &copier->list->arrays[index];
+    size_t bytes = (size_t)tg_shape_bytes(&array->shape, array->type);
+    if (bytes) copier->end = mempcpy(copier->end, array->data, bytes);
+    return TG_OK;
+}
+
+tg_status tg_safetensors_to_bytes(const tg_array_list *list, tg_array *out_bytes) {
+    TG_TEMPORARY char *header = NULL;
+    int64_t header_bytes = 0;
+    TG_TRY(tg_safetensors_make_header(list, &header, &header_bytes));
+    int64_t size = header_bytes;
+    for (int32_t i = 0; i < list->array_count; i++)
+        size += tg_shape_bytes(&list->arrays[i].shape, list->arrays[i].type);
+    char *bytes = tg_alloc((size_t)size, 1);
+    if (!bytes) return TG_NO_MEMORY;
+    *out_bytes = (tg_array){NULL, TG_U8, TG_SHAPE(size), bytes};
+    return tg_safetensors_visit(list, copy_elements,
+                                &(list_copier){list, mempcpy(bytes, header, (size_t)header_bytes)});
+}

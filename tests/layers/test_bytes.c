@@ -144,6 +144,26 @@ TEST(every_cut_and_flipped_bit_is_refused_and_changes_nothing) {
     assert_writes(blank, &blank_bytes);
 }
 
+static tg_layer *alike_layers(void) {
+    return CHAIN(tg_layer_linear(2, TG_INFER), tg_layer_linear(3, TG_INFER), tg_layer_linear(2, TG_INFER),
+                 tg_layer_linear(3, TG_INFER));
+}
+
+TEST(layers_that_are_alike_are_described_once_and_keep_their_own_values) {
+    tg_layer *root = alike_layers(), *other = alike_layers();
+    assert_ok(tg_layer_initialize(root, REALS(TG_SHAPE(1, 3), 1, 2, 3), NULL, 0));
+    tg_array bytes = bytes_of(root);
+    assert_non_null(memmem(bytes.data, size_of(&bytes), "},1,2]", strlen("},1,2]")));
+    assert_ok(tg_layer_from_bytes(other, bytes.data, size_of(&bytes)));
+    for (int32_t i = 0; i < 4; i++)
+        assert_same_array(tg_layer_maybe_param(tg_layer_child(other, i), "W"),
+                          tg_layer_maybe_param(tg_layer_child(root, i), "W"));
+    assert_writes(other, &bytes);
+    tg_array_release(&bytes);
+    tg_layer_release(root);
+    tg_layer_release(other);
+}
+
 /* Checks the stored tree with one piece of its metadata changed, and a checksum that is right for that. */
 static tg_status check_altered(const char *before, const char *after) {
     tg_contents contents = {.origin = "bytes"};
@@ -173,7 +193,7 @@ static tg_status check_altered(const char *before, const char *after) {
 
 TEST(a_wrong_description_is_refused) {
     assert_ok(check_altered("\"nO\":2", "\"nO\":3"));
-    assert_fails(check_altered("1", "2"), TG_UNSUPPORTED, "version '2'");
+    assert_fails(check_altered("1", "3"), TG_UNSUPPORTED, "version '3'");
     assert_fails(check_altered("\"nO\":2", "\"nO\":-2"), TG_INVALID, "out of range");
     assert_fails(check_altered("\"nO\":2", "\"nO\":[]"), TG_INVALID, "not an integer");
     assert_fails(check_altered("\"kind\"", "\"sort\""), TG_INVALID, "incomplete");
@@ -192,6 +212,7 @@ int main(void) {
         cmocka_unit_test(a_file_holds_the_same_bytes_as_plain_safetensors),
         cmocka_unit_test(another_tree_is_refused_with_the_difference),
         cmocka_unit_test(every_cut_and_flipped_bit_is_refused_and_changes_nothing),
+        cmocka_unit_test(layers_that_are_alike_are_described_once_and_keep_their_own_values),
         cmocka_unit_test(a_wrong_description_is_refused),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);

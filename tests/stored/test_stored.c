@@ -132,6 +132,16 @@ TEST(a_tree_gets_its_dimensions_back) {
     tg_layer_release(tree);
 }
 
+TEST(a_tree_of_layers_that_are_alike_opens) {
+    tg_layer *tree = tg_layer_clone(tg_layer_linear(2, TG_INFER), 3);
+    assert_ok(tg_layer_load(tree, stored("tree-2.safetensors")));
+    for (int32_t i = 0; i < 3; i++) {
+        assert_int_equal(tg_layer_maybe_dim(tg_layer_child(tree, i), "nI"), 2);
+        assert_true(last_of(tg_layer_maybe_param(tg_layer_child(tree, i), "b")) == (float)i);
+    }
+    tg_layer_release(tree);
+}
+
 TEST(outputs_schedules_costs_and_targets_open) {
     tg_dataset *outputs = NULL;
     assert_ok(tg_dataset_create(&outputs));
@@ -173,7 +183,9 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(one_run_left_the_same_weights_in_three_files),
         cmocka_unit_test(both_versions_give_each_parameter_its_slots_and_steps),
-        cmocka_unit_test(a_saved_executor_goes_on), cmocka_unit_test(a_tree_gets_its_dimensions_back),
+        cmocka_unit_test(a_saved_executor_goes_on),
+        cmocka_unit_test(a_tree_gets_its_dimensions_back),
+        cmocka_unit_test(a_tree_of_layers_that_are_alike_opens),
         cmocka_unit_test(outputs_schedules_costs_and_targets_open)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
