@@ -176,6 +176,7 @@ class Arena:
 
 # Held here and not by the handles, since the collector finalises the members of a cycle in any order.
 _dependencies: dict[int, dict[str, object]] = {}
+_NO_LOCK = contextlib.nullcontext()
 
 
 class Handle:
@@ -218,7 +219,7 @@ class Handle:
         # A forked child has none of the library's threads, and would wait for them for ever.
         if self._pointer is None or self.forks != _turns.forks:
             return
-        with self.turns.lock if self.turns else contextlib.nullcontext():
+        with self.turns.lock if self.turns else _NO_LOCK:
             if self.users:
                 raise errors.InvalidError("it cannot be closed from within its own call; use request_stop")
             if self._pointer is not None:

@@ -1,6 +1,6 @@
 """Combining layers. Around the user's own layers, their arrays are passed on and joined here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 from operator import add as plus
 from typing import Any
@@ -49,12 +49,13 @@ def _initialize_chain(model: AnyModel, X: Any = None, Y: Any = None) -> None:
     # Predicting would compile a program for each layer.
     by_shape = isinstance(X, np.ndarray) and X.ndim > 1 and all(map(needs_only_shapes, model.walk()))
     width = None
+    shapes: dict[Hashable, tuple[int, ...]] = {}
     for layer in model.layers:
         if X is None:
             _adopt(layer, "nI", width)
         layer.initialize(X=X, Y=Y if layer.has_dim("nO") is None else None)
         width = width if layer.has_dim("nO") is False else layer.maybe_get_dim("nO")
-        X = X if X is None else output_like(layer, X) if by_shape else layer.predict(X)
+        X = X if X is None else output_like(layer, X, shapes) if by_shape else layer.predict(X)
     _ends(model)
 
 

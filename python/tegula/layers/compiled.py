@@ -1,6 +1,6 @@
 """Running a tree in C. A subtree of Tegula's own layers is one compiled program for each input shape."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -11,6 +11,7 @@ from tegula._library import Arena, Handle, check, ffi, lib, result
 from tegula.arrays import Array, shape_fields
 from tegula.errors import UnsupportedError
 from tegula.layers.native import as_struct, locked, take
+from tegula.layers.parts import DIM
 from tegula.network_model import NetworkModel
 
 if TYPE_CHECKING:
@@ -63,11 +64,14 @@ def needs_only_shapes(node: "AnyModel") -> bool:
     return node._kind is node.forward and (init is None or any(init is own for own in _shape_readers))
 
 
-def output_like(model: "AnyModel", X: Array) -> Array:
-    """Zeros of the shape that a native layer would give, with nothing compiled."""
-    x, y = ffi.new("tg_array *", (ffi.NULL, lib.TG_F32, shape_fields(X.shape))), ffi.new("tg_array *")
-    check(locked.tg_layer_output_shape(model.pointer, x, y))
-    shape = tuple(y.shape.size[0 : y.shape.rank])
+def output_like(model: "AnyModel", X: Array, known: dict[Hashable, tuple[int, ...]]) -> Array:
+    """Zeros of the shape that a native layer would give, with nothing compiled. That takes lowering it, so
+    `known` keeps the shapes for the leaves that are alike."""
+    key = model if model.layers else (model._kind, X.shape, *model._table(DIM).values())
+    if model.layers or (shape := known.get(key)) is None:
+        x, y = ffi.new("tg_array *", (ffi.NULL, lib.TG_F32, shape_fields(X.shape))), ffi.new("tg_array *")
+        check(locked.tg_layer_output_shape(model.pointer, x, y))
+        shape = known[key] = tuple(y.shape.size[0 : y.shape.rank])
     return X if shape == X.shape else np.zeros(shape, np.float32)
 
 
@@ -109,7 +113,7 @@ def run(nodes: Sequence["AnyModel"], X: Any, is_train: bool) -> tuple[Array, Bac
         raise ValueError(f"layer '{root.name}' takes a NumPy array, not a {type(X).__name__}")
     if is_train not in root._seeded_modes:
         _seed(nodes)
-        root._seeded_modes.add(is_train)
+        root._seeded_modes += (is_train,)
     arena, x = Arena(), X.astype(np.float32, copy=False)
     if is_train:
         return _begin_update(nodes, x, "training")

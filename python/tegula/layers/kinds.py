@@ -41,6 +41,7 @@ def _linear(
 def _blank_linear(activation: str | None) -> Parts:
     layer = Parts(lib.tg_layer_linear(lib.TG_INFER, lib.TG_INFER))
     if activation:
+        layer.name = activation.lower()
         layer._set_text("activation", activation)
     return layer
 

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, Generic, TypeVar, cast
 
 from tegula._library import check, encode, ffi, lib, result
@@ -20,6 +21,7 @@ from tegula.layers.tree import Children, retained, walk_pointers
 In = TypeVar("In")
 Out = TypeVar("Out")
 
+_OPS = Ops()
 _operators: ContextVar[Mapping[str, Callable[..., Any]] | None] = ContextVar("operators", default=None)
 
 
@@ -31,6 +33,13 @@ def _bound(symbol: str) -> Callable[[Any, Any], Any]:
         return combinator(self, other)
 
     return apply
+
+
+@cache
+def _declared_by(make: Callable[[], Any]) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """The name, dimensions and parameters of a new layer, none of which has elements."""
+    layer = Parts(make())
+    return layer.name, layer._table(DIM), layer._table(PARAM)
 
 
 class Model(Parts, Generic[In, Out]):
@@ -54,16 +63,20 @@ class Model(Parts, Generic[In, Out]):
     ) -> None:
         self._bind(forward if isinstance(forward, Kind) else None)
         self._fill(name, layers, {DIM: dims or {}, PARAM: params or {}, REF: refs or {}})
-        self.forward, self.init, self.ops = forward, init, ops or Ops()
+        self.forward, self.init, self.ops = forward, init, ops or _OPS
         self.shims, self.attrs = list(shims), dict(attrs or {})
 
     def _bind(self, kind: Kind | None, pointer: Any = None) -> "AnyModel":
         """Becomes the handle of a C layer. For the user's own layer that one only holds the parts."""
-        pointer = pointer or (kind.make if kind else lib.tg_layer_identity)()
-        Parts.__init__(self, pointer, kind.weights if kind else ())
+        make = kind.make if kind else lib.tg_layer_identity
+        Parts.__init__(self, pointer or make(), kind.weights if kind else ())
+        if not pointer:
+            self._name, dims, params = _declared_by(make)
+            self._tables, pointer = {DIM: dims.copy(), PARAM: params.copy()}, self.pointer
         self.id: int = lib.tg_layer_id(pointer)
         self._kind, self._children = kind, Children(self._handle)
-        self._seeded_modes: set[bool] = set()
+        self._seeded_modes: tuple[bool, ...] = ()
+        self._targets: dict[str, Any] = {}
         handles[pointer] = self
         return self
 
@@ -74,15 +87,16 @@ class Model(Parts, Generic[In, Out]):
         for part, values in parts.items():
             for key, value in values.items():
                 self._set(part, key, value)
-        self._targets = self._all(REF)
+        if parts[REF]:
+            self._targets = self._table(REF)
 
     def _follow_edit(self) -> None:
         """Keeps alive the handles of the layers that this one now leads to."""
         self._children.refresh()
-        self._targets = self._all(REF)
+        self._targets = self._table(REF)
 
     def __reduce__(self) -> Any:
-        parts = {part: self._all(part) for part in (DIM, PARAM, GRAD, REF)}
+        parts = {part: dict(self._table(part)) for part in (DIM, PARAM, GRAD, REF)}
         return _new_handle, (type(self), self._kind), (vars(self), self.name, list(self.layers), parts)
 
     def __setstate__(self, state: Any) -> None:
@@ -203,7 +217,6 @@ class Model(Parts, Generic[In, Out]):
             twin = memo[id(node)]
             vars(twin).update(vars(node), id=twin.id, shims=[shims[id(shim)] for shim in node.shims])
             twin.attrs = copy.deepcopy(node.attrs, memo) if node.attrs else {}
-            twin._targets = {}
             if node.layers or node._targets:
                 twin._follow_edit()
         return memo[id(self)]
@@ -222,21 +235,22 @@ class Model(Parts, Generic[In, Out]):
             for name, value in node.attrs.items():
                 with suppress(TypeError):
                     state["attrs"][index][name] = storage.serialize_attr(value, value, name, node)
-            state["nodes"].append({"index": index, "name": node.name, "dims": node._all(DIM), "refs": refs})
-            state["params"].append(node._all(PARAM))
+            dims, params = dict(node._table(DIM)), dict(node._table(PARAM))
+            state["nodes"].append({"index": index, "name": node.name, "dims": dims, "refs": refs})
+            state["params"].append(params)
             state["shims"].append([shim.to_bytes() for shim in node.shims])
         return state
 
-    def _mismatch(self, msg: Mapping[str, Any], strict: bool) -> str | None:
-        nodes = list(self.walk())
+    @staticmethod
+    def _mismatch(nodes: Sequence["AnyModel"], msg: Mapping[str, Any], strict: bool) -> str | None:
         if len(msg.get("nodes", ())) != len(nodes):
             return f"they hold {len(msg.get('nodes', ()))} layers, and the tree has {len(nodes)}"
         for node, about, params, shims in zip(nodes, msg["nodes"], msg["params"], msg["shims"], strict=True):
             if len(shims) != len(node.shims):
                 return f"they hold {len(shims)} shims for layer '{node.name}', which has {len(node.shims)}"
             for name, size in about["dims"].items():
-                own = node.maybe_get_dim(name)
-                if node.has_dim(name) is False if own is None else size not in (None, own):
+                own = node._table(DIM)
+                if name not in own or (own[name] is not None and size not in (None, own[name])):
                     return f"they give layer '{node.name}' a dimension {name} of {size}"
             for name, value in params.items() if strict else ():
                 shapes = {array.shape for array in (node.maybe_get_param(name), value) if array is not None}
@@ -248,9 +262,9 @@ class Model(Parts, Generic[In, Out]):
 
     def from_dict(self, msg: Mapping[str, Any]) -> "Model[In, Out]":
         """Fills a tree that was built the same way."""
-        if reason := self._mismatch(msg, strict=False):
-            raise ValueError(f"cannot load these layers: {reason}; build the tree as it was built when saved")
         nodes = list(self.walk())
+        if reason := self._mismatch(nodes, msg, strict=False):
+            raise ValueError(f"cannot load these layers: {reason}; build the tree as it was built when saved")
         for index, (node, about) in enumerate(zip(nodes, msg["nodes"], strict=True)):
             dims = {name: size for name, size in about["dims"].items() if size is not None}
             refs = {name: None if place is None else nodes[place] for name, place in about["refs"].items()}
@@ -276,7 +290,7 @@ class Model(Parts, Generic[In, Out]):
 
     def can_from_dict(self, msg: Mapping[str, Any], *, strict: bool = True) -> bool:
         """With `strict`, names and parameters' shapes must agree too."""
-        return self._mismatch(msg, strict) is None
+        return self._mismatch(list(self.walk()), msg, strict) is None
 
     def can_from_bytes(self, bytes_data: bytes, *, strict: bool = True) -> bool:
         with suppress(ValueError, NotImplementedError):

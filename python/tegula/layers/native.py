@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from tegula._library import Arena, check, ffi, lib
 from tegula.arrays import Array, array_fields, view
 
-_turn = threading.RLock()
-os.register_at_fork(before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release)
+turn = threading.RLock()
+os.register_at_fork(before=turn.acquire, after_in_parent=turn.release, after_in_child=turn.release)
 
 
 class _InTurn:
@@ -21,7 +21,7 @@ class _InTurn:
         function = getattr(lib, name)
 
         def call(*arguments: Any) -> Any:
-            with _turn:
+            with turn:
                 return function(*arguments)
 
         setattr(self, name, call)

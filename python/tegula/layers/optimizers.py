@@ -11,7 +11,7 @@ from tegula._library import Arena, Handle, check, ffi, lib, result
 from tegula.arrays import Array, shape_fields
 from tegula.errors import InvalidError
 from tegula.layers.native import locked
-from tegula.layers.parts import GRAD, PARAM, Parts
+from tegula.layers.parts import Parts
 from tegula.layers.tree import retained
 from tegula.options import OptimizerOptions
 
@@ -126,7 +126,7 @@ class Optimizer:
             group = self._groups[key]
             keys_by_group.setdefault(group, []).append(key)
             holder = group.holders[key]
-            held.append((holder.hold(PARAM, "value", weights), holder.hold(GRAD, "value", gradient)))
+            held.append(holder.hold("value", weights, gradient))
         for group in keys_by_group:
             check(locked.tg_updater_set_optimizer(group.updater.pointer, options))
         for _, gradient in held if self.grad_clip else ():

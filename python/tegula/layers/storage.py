@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tegula._library import check, decode, ffi, lib
+from tegula.arrays import view
 from tegula.errors import InvalidError
 from tegula.layers.native import take
 from tegula.layers.parts import Parts
@@ -57,7 +58,7 @@ def to_bytes(state: dict[str, Any]) -> bytes:
                 pieces.append(value.reshape(-1))
                 start += value.size
     holder.set_param(_ELEMENTS, np.concatenate(pieces))
-    holder._set_text(_TEXT, json.dumps(state | {"params": params}, default=_to_json))
+    holder._set_text(_TEXT, json.dumps(state | {"params": params}, default=_to_json, check_circular=False))
     return take(lib.tg_layer_to_bytes, holder.pointer).tobytes()
 
 
@@ -69,7 +70,8 @@ def from_bytes(data: bytes) -> dict[str, Any]:
     if not text or text.kind != lib.TG_ATTRIBUTE_TEXT:
         raise InvalidError("these bytes were not written by Model.to_bytes of this or an earlier version")
     state: dict[str, Any] = json.loads(decode(text.text), object_hook=_from_json)
-    elements = holder.maybe_get_param(_ELEMENTS)
+    joined = lib.tg_layer_maybe_param(holder.pointer, _ELEMENTS.encode())
+    elements = view(joined[0], holder) if joined else np.empty(0)
     for own in state["params"]:
         for name, place in own.items():
             if isinstance(place, list):

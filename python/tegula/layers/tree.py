@@ -27,6 +27,8 @@ def walk_pointers(root: Any, order: str = "bfs") -> list[Any]:
 class Children(list[Any]):
     """A list whose edits are made to the C layer."""
 
+    __slots__ = ("_parent",)
+
     def __init__(self, parent: Handle) -> None:
         self._parent = parent
 
