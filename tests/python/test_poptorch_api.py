@@ -108,6 +108,20 @@ def test_random_numbers_go_on_in_an_executable_without_its_model(tmp_path):
         poptorch.load(tmp_path)
 
 
+@pytest.mark.parametrize("sampler", [None, [3, -1, 3, 0, 5], list(torch.arange(5)), [slice(0, 2)] * 4])
+def test_a_tensor_data_set_is_loaded_as_pytorch_loads_it(sampler):
+    images = torch.randn(7, 3, 2, 2).contiguous(memory_format=torch.channels_last)
+    dataset = torch.utils.data.TensorDataset(images, torch.arange(7))
+    settings = {"batch_size": 2, "shuffle": sampler is None, "sampler": sampler, "drop_last": False}
+    ours, theirs = (
+        make(dataset, generator=torch.Generator().manual_seed(1), **settings)
+        for make in (functools.partial(poptorch.DataLoader, poptorch.Options()), torch.utils.data.DataLoader)
+    )
+    for _ in range(2):
+        torch.testing.assert_close(list(ours), list(theirs), rtol=0, atol=0, check_stride=True)
+    assert ours.dataset is dataset
+
+
 def test_named_buffers_are_uploaded():
     model = nn.BatchNorm1d(2, eps=1e-12).eval()
     executor = poptorch.inferenceModel(model, poptorch.Options().updatableNamedBuffers(["running_mean"]))

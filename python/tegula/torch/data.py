@@ -1,6 +1,7 @@
 """Loading as many rows as one call takes."""
 
 import contextlib
+import copy
 import enum
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -74,6 +75,29 @@ class _Share:
 
     def __len__(self) -> int:
         return len(self._order[self._own])
+
+
+class _TensorRows:
+    """Takes a TensorDataset's batch with one gather for each tensor, where PyTorch takes each row alone."""
+
+    def __init__(self, dataset: torch.utils.data.TensorDataset) -> None:
+        self._dataset = dataset
+
+    @staticmethod
+    def suits(loader: torch.utils.data.DataLoader) -> bool:
+        dataset: Any = loader.dataset
+        return (
+            type(dataset) is torch.utils.data.TensorDataset
+            and loader.collate_fn is torch.utils.data.default_collate
+            and not loader.num_workers
+            and all(type(x) is torch.Tensor and x.layout is torch.strided for x in dataset.tensors)
+        )
+
+    def __getitems__(self, indices: Any) -> Any:
+        if set(map(type, indices := list(indices))) != {int}:
+            return torch.utils.data.default_collate([self._dataset[index] for index in indices])
+        rows = torch.tensor(indices, device="cpu")
+        return [x[rows].contiguous() for x in self._dataset.tensors]
 
 
 def _batches_in(rows: int, size: int, drop_last: bool) -> int:
@@ -160,6 +184,10 @@ class DataLoader(torch.utils.data.DataLoader):
             )  # around PyTorch's own, for the order of one process
 
     def __iter__(self) -> Any:
+        if _TensorRows.suits(self):
+            twin: Any = copy.copy(self)  # its `dataset` must stay the user's
+            vars(twin).update(dataset=_TensorRows(self.dataset), collate_fn=_unchanged)
+            return super(DataLoader, twin).__iter__()
         batches = super().__iter__()
         return rebatched(batches, self._rebatches, self._drops_last) if self._rebatches else batches
 
