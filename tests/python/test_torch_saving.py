@@ -80,10 +80,11 @@ def test_a_file_of_the_first_version_goes_on_as_it_did_there(name, is_saved_agai
         assert_close(executor.state_dict()[key].flatten(), torch.tensor(weight), tolerance, key)
 
 
-def test_a_stored_file_of_the_second_version_goes_on():
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_file_of_a_later_version_goes_on(version):
     """It is the first version's sample, saved again."""
     (args, kwargs), tolerance = FIRST_VERSION["torch-adamw-1.pt"]
-    executor = poptorch.load(STORED / "torch-adamw-2.safetensors")
+    executor = poptorch.load(STORED / f"torch-adamw-{version}.safetensors")
     for output in json.loads((STORED / "torch-next.json").read_text())["torch-adamw-1.pt"]["outputs"]:
         assert_close(executor(*args, **kwargs).flatten(), torch.tensor(output), tolerance)
 
@@ -230,6 +231,55 @@ def test_the_file_is_a_checkpoint_with_one_copy_of_the_state(path):
     assert np.array_equal(tegula.Dataset.read(path)["body.weight"], model.body.weight.detach())
     assert b"tegula.torch._" not in path.read_bytes()
     assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        torch.optim.AdamW,
+        torch.optim.SGD,
+        functools.partial(torch.optim.SGD, momentum=0.9),
+        functools.partial(torch.optim.RMSprop, momentum=0.5, centered=True),
+    ],
+)
+@pytest.mark.parametrize("has_own_key", [False, True])
+def test_the_optimisers_state_comes_back_as_pytorch_keeps_it(make, has_own_key, path):
+    model, (args, _) = Classifier(), classifier_call()
+    optimizer = make(model.parameters())
+    executor = poptorch.trainingModel(model, optimizer=optimizer)
+    executor(*args)
+    if has_own_key:
+        optimizer.state[model.last.bias]["seen"] = 3
+    executor(*args)
+    loaded = saved_and_loaded(executor, path)
+    states = [each.state_dict()["state"] for each in (loaded._optimizer, optimizer)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert_go_on_alike(executor, loaded, args)
+
+
+def test_a_loaded_module_has_its_own_tables_of_hooks(path):
+    executor = poptorch.inferenceModel(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))
+    executor.compile(torch.ones(2))
+    model, calls = saved_and_loaded(executor, path).model, []
+    assert vars(model[0]).keys() == vars(nn.Linear(2, 2)).keys()
+    model[0].register_forward_hook(lambda module, *_: calls.append(module))
+    model(torch.ones(2))
+    assert calls == [model[0]]
+
+
+def test_a_hooks_handle_outlasts_two_files(path):
+    model = nn.Linear(2, 2)
+    model.handle = model.register_forward_hook(leave_unchanged)
+    executor = poptorch.inferenceModel(model)
+    executor.compile(torch.ones(2))
+    loaded = saved_and_loaded(saved_and_loaded(executor, path), path).model
+    assert loaded._forward_hooks
+    loaded.handle.remove()
+    assert not loaded._forward_hooks
+
+
+def leave_unchanged(*_arguments):
+    pass
 
 
 def test_options_are_kept_and_can_be_edited(path, tmp_path):

@@ -1,11 +1,14 @@
 """The file of a saved executor: a checkpoint, with the model's pickle attached. See docs/formats.md."""
 
 import contextlib
+import copyreg
 import functools
 import io
 import os
 import pickle
 import types
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -19,15 +22,17 @@ from tegula._library import Handle, encode, lib, logger, result
 from tegula.arrays import view
 from tegula.errors import InvalidError, NoMemoryError, UnsupportedError
 from tegula.torch import _first_version, _optimizer
-from tegula.torch._unpickle import Builder, Refusal, parse
+from tegula.torch._unpickle import EMPTY_TABLES, Builder, Refusal, parse
 from tegula.torch.blocks import Stage
 from tegula.torch.options import GROUPS, Options
 
-_VERSION = 2
+_VERSION = 3
+_EARLIER_VERSION = 2  # the first is an archive of torch.save
 _WITHOUT_MODEL = "options", "progress", "has_stream", "first_arguments", "first_parts"
 _TYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float16, torch.bfloat16)}
 _STORAGES = torch.TypedStorage, torch.UntypedStorage
 _NAMED = type, types.FunctionType
+_HOOK_TABLES = [name for name, table in vars(nn.Module()).items() if type(table) is OrderedDict]
 
 
 class FirstCall(NamedTuple):
@@ -37,46 +42,76 @@ class FirstCall(NamedTuple):
     parts: int = 1  # into which ranks had divided its rows
 
 
-class _Pickler(pickle.Pickler):
-    """Gives each storage a key: what the checkpoint has it as, or else its attachment's name."""
+def _is_unused(table: Any) -> bool:
+    """A hook's handle refers weakly to tables that may be empty."""
+    return type(table) is OrderedDict and not table and not weakref.getweakrefcount(table)
 
-    def __init__(self, file: io.BytesIO, keys: dict[int, Any]) -> None:
+
+class _Pickler(pickle.Pickler):
+    """Gives each storage a key: what the checkpoint has it as, or else its attachment's name. A persistent id
+    would cost a call for every string and number, so the key is an argument of the storage's class."""
+
+    def __init__(self, file: io.BytesIO, keys: dict[int, Any], stand_ins: dict[int, Any]) -> None:
+        """`keys` go by storage, and by the id of a tensor that is all of one. `stand_ins` go by id."""
         super().__init__(file, protocol=5)
-        self._keys = keys
+        self._keys, self._stand_ins = keys, stand_ins
+        self._tables: dict[tuple[str, ...], tuple[str, ...]] = {}  # so that equal ones are pickled once
         self.storages: dict[Any, Tensor] = {}
         self.kinds: set[object] = set()  # the types that it has met, and the ids of what it has named
 
-    def persistent_id(self, value: Any) -> Any:
-        self.kinds.add(id(value) if isinstance(value, _NAMED) else type(value))
-        if not isinstance(value, _STORAGES):
-            return None
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        self.kinds.add(id(value) if isinstance(value, _NAMED) else kind)
+        is_plain = kind is nn.Parameter and not vars(value) and not value.is_inference()
+        if is_plain and (key := self._keys.get(id(value))):
+            self.storages[key] = value
+            return nn.Parameter, (key, value.requires_grad)
+        if isinstance(value, nn.Module) and kind not in copyreg.dispatch_table:
+            return self._reduce_module(value)
+        if isinstance(value, _STORAGES):
+            return self._reduce_storage(value)
+        if id(value) in self._stand_ins:
+            return self._stand_ins[id(value)].__reduce_ex__(5)
+        return NotImplemented
+
+    def _reduce_module(self, module: nn.Module) -> Any:
+        """Its dozen tables of hooks, nearly always empty, would be most of the pickle."""
+        reduced: Any = module.__reduce_ex__(5)
+        if type(reduced) is not tuple or len(reduced) < 3 or type(state := reduced[2]) is not dict:
+            return reduced
+        empty = tuple([name for name in _HOOK_TABLES if _is_unused(state.get(name))])
+        state = {EMPTY_TABLES: self._tables.setdefault(empty, empty)} | state
+        for name in empty:
+            del state[name]
+        return *reduced[:2], state, *reduced[3:]
+
+    def _reduce_storage(self, value: Any) -> Any:
         storage = getattr(value, "_untyped_storage", value)
         key = self._keys.setdefault(storage._cdata, f"torch/storage/{len(self.storages)}")
-        self.storages[key] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        return (
-            "storage",
-            type(storage) if value is storage else getattr(torch, value._pickle_storage_type()),
-            key,
-        )
+        if key not in self.storages:
+            self.storages[key] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        kind = type(storage) if value is storage else getattr(torch, value._pickle_storage_type())
+        return torch.TypedStorage, (kind, key)
 
 
 def _unpicklable(value: Any, path: str) -> str:
     """The path of the innermost attribute that cannot be pickled."""
     for name, part in (vars(value) | value._modules if isinstance(value, nn.Module) else value).items():
         try:
-            _Pickler(io.BytesIO(), {}).dump(None if name == "_modules" else part)
+            _Pickler(io.BytesIO(), {}, {}).dump(None if name == "_modules" else part)
         except Exception:
             return _unpicklable(part, f"{path}{name}.") if isinstance(part, nn.Module) else f"{path}{name}"
     return path.rstrip(".")
 
 
 def _checkpoint_keys(executor: Any, masters: dict[str, Tensor]) -> dict[int, Any]:
-    """By storage, the tensors that the checkpoint has: their names there, and how to lay them out again."""
-    keys = {}
+    """By storage and by id, the tensors that the checkpoint has: their names there, and their layouts."""
+    keys: dict[int, Any] = {}
 
     def add(tensor: Tensor, name: str, slot: str | None = None) -> None:
-        if tensor.nbytes == tensor.untyped_storage().nbytes() and 0 not in tensor.stride():
-            keys[tensor.untyped_storage()._cdata] = name, slot, str(tensor.dtype), tensor.stride()
+        storage, strides = tensor.untyped_storage(), tensor.stride()
+        if tensor.nbytes == storage.nbytes() and 0 not in strides and storage._cdata not in keys:
+            keys[storage._cdata] = keys[id(tensor)] = name, slot, str(tensor.dtype), strides
 
     compiled, selected = executor._compiled, executor._programs.executor.options.optimizer_state
     for name, weight in executor._weights.items():
@@ -130,7 +165,8 @@ def save(executor: Any, filename: str | os.PathLike[str], has_model: bool, has_s
     """The stream is that of random numbers."""
     filename = _file(filename)
     native, first = executor._require("save"), executor._first
-    executor._follow()
+    if executor._has_changed():
+        executor._follow()
     executor._bring_weights_back()
     masters = {
         name: master
@@ -139,10 +175,16 @@ def save(executor: Any, filename: str | os.PathLike[str], has_model: bool, has_s
         and not torch.equal(master := torch.from_numpy(weight.variable.read()), weight.tensor.cpu())
     }
     modules = dict(executor.model.named_modules())
+    stand_ins, steps = {}, {}
+    if executor._stepper and has_model:
+        selected = executor._programs.executor.options.optimizer_state
+        rest, steps = executor._stepper.unstored_state(executor._compiled, selected)
+        stand_ins = {} if rest is None else {id(executor._optimizer.state): rest}
     contents = {
         "model": executor.model,
         "optimizer": executor._optimizer,
         "optimizer_attributes": _optimizer.own_attributes(executor._optimizer) if executor._optimizer else {},
+        "optimizer_steps": steps,
         "options": _fields(executor.options),
         "masters": masters,
         "progress": native.progress if has_stream else native.progress | {"steps": 0},
@@ -158,7 +200,7 @@ def save(executor: Any, filename: str | os.PathLike[str], has_model: bool, has_s
     if not has_model:
         contents = {name: contents[name] for name in _WITHOUT_MODEL}
     file = io.BytesIO()
-    pickler = _Pickler(file, _checkpoint_keys(executor, masters))
+    pickler = _Pickler(file, _checkpoint_keys(executor, masters), stand_ins)
     try:
         pickler.dump(contents)
     except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
@@ -181,7 +223,8 @@ def save(executor: Any, filename: str | os.PathLike[str], has_model: bool, has_s
         logger.warning("%s is written, but load will refuse it as things stand: %s", filename, error)
 
 
-def _storage(checkpoint: Handle, key: Any) -> Tensor:
+def _storage(checkpoint: Handle, key: Any) -> Any:
+    """None for a slot that the weight lacks. With no strides it is row-major."""
     if isinstance(key, str):
         return torch.tensor(view(lib.tg_checkpoint_attachment(checkpoint.pointer, encode(key))[0]))
     name, slot, dtype, strides = key
@@ -190,7 +233,11 @@ def _storage(checkpoint: Handle, key: Any) -> Tensor:
         if slot
         else lib.tg_checkpoint_weight(checkpoint.pointer, encode(name))
     )
+    if slot and not found:
+        return None
     values = torch.from_numpy(view(found[0]))
+    if strides is None:
+        return values.clone()
     return torch.empty_strided(values.shape, strides, dtype=_TYPES[dtype], device="cpu").copy_(values)
 
 
@@ -201,7 +248,7 @@ def _read(filename: str | os.PathLike[str]) -> tuple[dict[str, Any], Callable[[A
     version = lib.tg_checkpoint_attachment(checkpoint.pointer, b"torch/version")
     if not version:
         raise InvalidError("it was not written by an executor's save method")
-    if (number := int(view(version))) != _VERSION:
+    if (number := int(view(version))) not in (_EARLIER_VERSION, _VERSION):
         raise UnsupportedError(
             f"{filename} has version {number}, not {_VERSION}; use the Tegula that wrote it"
         )
@@ -209,11 +256,18 @@ def _read(filename: str | os.PathLike[str]) -> tuple[dict[str, Any], Callable[[A
     return parse(storage("torch/pickle").numpy().tobytes()), storage
 
 
-def _restore(make_executor: Any, saved: dict[str, Any]) -> Any:
+def _restore(make_executor: Any, saved: dict[str, Any], storage: Callable[[Any], Tensor]) -> Any:
     if saved["optimizer"] is not None:
         vars(saved["optimizer"]).update(saved.get("optimizer_attributes", {}))
     executor = make_executor(saved["model"], _options(saved["options"]), saved["optimizer"])
     executor._bind()
+    if steps := saved.get("optimizer_steps"):
+        names = {executor._weights[name].tensor: name for name in steps}
+        _optimizer.restore_state(
+            saved["optimizer"],
+            {tensor: steps[name] for tensor, name in names.items()},
+            lambda tensor, slot: storage((names[tensor], slot, None, None)),
+        )
     for name, master in saved["masters"].items():
         executor._weights[name].variable.write(master.numpy())
     modules = dict(executor.model.named_modules())
@@ -275,7 +329,7 @@ def load(make_executor: Any, filename: str | os.PathLike[str], edit: Callable[[O
         with Builder(storage).building(saved):
             if is_first_version:
                 _first_version.upgrade(saved)
-            executor = _restore(make_executor, saved)
+            executor = _restore(make_executor, saved, storage)
     if is_first_version:
         executor._first = executor._first._replace(arguments=lambda: _first_version.arguments(saved))
     if edit:

@@ -5,7 +5,7 @@ import math
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -214,6 +214,22 @@ def describe(optimizer: Optimizer, groups: list[set[str]], trained: Collection[s
     )
 
 
+def _slot_keys(optimizer: Optimizer) -> dict[str, str]:
+    """By the library's names of the slots, their keys in PyTorch's state."""
+    return _OTHER_SLOTS.get(_kind(optimizer), _ADAM_SLOTS)
+
+
+def restore_state(
+    optimizer: Optimizer, steps: Mapping[Tensor, int], read: Callable[[Tensor, str], Tensor | None]
+) -> None:
+    """Puts back what `SharedState.without` has left out. `read` gives a parameter's slot, if it has that."""
+    keys, has_steps = _slot_keys(optimizer), not isinstance(optimizer, torch.optim.SGD)
+    counts = torch.tensor(list(steps.values()), dtype=torch.float32, device="cpu")
+    for parameter, count in zip(steps, counts, strict=True):
+        if entry := {key: x for slot, key in keys.items() if (x := read(parameter, slot)) is not None}:
+            optimizer.state[parameter] = {"step": count.clone()} | entry if has_steps else entry
+
+
 class SharedState(MutableMapping[Tensor, Any]):
     """The one state of an optimiser, which outlives its executors. While they work on it, this stands in for
     `optimizer.state`. Any use puts the real one back, up to date. The next call takes it as it then is."""
@@ -224,7 +240,7 @@ class SharedState(MutableMapping[Tensor, Any]):
         self._optimizer: Any = weakref.ref(optimizer)
         self._host = optimizer.state
         self._has_steps = not isinstance(optimizer, torch.optim.SGD)
-        self._slots = _OTHER_SLOTS.get(_kind(optimizer), _ADAM_SLOTS)
+        self._slots = _slot_keys(optimizer)
         self._weights: dict[int, Weight] = {}
         self._loan: Loan | None = None  # while the library has newer values than the host
         self.is_mirrored = (
@@ -291,6 +307,20 @@ class SharedState(MutableMapping[Tensor, Any]):
         for slot in dict.fromkeys([*self.native.slot_names(weight.variable), *given]):
             self.native.slot(weight.variable, slot).write(given.get(slot, 0))
         self.native.set_steps(weight.variable, int(entry.get("step", bool(given))))
+
+    def without(self, stored: Collection[Weight]) -> tuple[defaultdict[Tensor, Any], dict[Weight, int]]:
+        """The state but for the entries that a checkpoint of these weights has, and their counts of steps.
+        Unless there are others, it fetches nothing, and the next call has nothing to upload."""
+        keys = {"step", *self._slots.values()}
+        steps = {weight: n for weight in self._own_weights() if (n := self.native.steps(weight.variable))}
+        left_out = {
+            weight: count
+            for weight, count in steps.items()
+            if weight in stored and self._host.get(weight.tensor, {}).keys() <= keys
+        }
+        state = self._host if len(left_out) == len(steps) else self.fetch()
+        ids = {id(weight.tensor) for weight in left_out}
+        return defaultdict(dict, {x: entry for x, entry in state.items() if id(x) not in ids}), left_out
 
     def fetch(self) -> defaultdict[Tensor, Any]:
         with SHARED.lock:

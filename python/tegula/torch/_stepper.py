@@ -102,16 +102,22 @@ class Stepper:
         TracedOptimizer.fetch(self.optimizer)
 
     def slots(self, compiled: Compiled, selected: Any) -> Iterator[tuple[Tensor, str, str]]:
-        """The state's tensors that this program's checkpoint has, with their weights' and slots' names."""
+        """What this program's checkpoint has of a traced state, with the weights' and slots' names."""
         if self._traced and self._traced.slots.native is selected:
             names = {variable: name for name, variable in compiled.variables.items()}
             leases = [x for x in self._traced.slots.leases.values() if x.slot.weight._variable in names]
             self.fetch()
             yield from ((x.home, names[x.slot.weight.variable], x.slot.name) for x in leases)
-        elif not self._traced and (state := SharedState.of(self.optimizer)).native is selected:
-            for name in compiled.trained & self._weights.keys():
-                weight, variable = self._weights[name], compiled.variables[name]
-                is_current = variable is weight._variable and selected.steps(variable)
-                for slot in selected.slot_names(variable) if is_current else ():
-                    if (values := state.get(weight.tensor, {}).get(state._slots[slot])) is not None:
-                        yield values, name, slot
+
+    def unstored_state(self, compiled: Compiled, selected: Any) -> tuple[Any, dict[str, int]]:
+        """Of one of the library's own rules: what this program's checkpoint lacks of the state, and by name
+        the counts of steps of the weights whose slots it has."""
+        if self._traced or (state := SharedState.of(self.optimizer)).native is not selected:
+            return None, {}
+        names = {
+            weight: name
+            for name, weight in self._weights.items()
+            if name in compiled.trained and compiled.variables[name] is weight._variable
+        }
+        rest, steps = state.without(names)
+        return rest, {names[weight]: count for weight, count in steps.items()}

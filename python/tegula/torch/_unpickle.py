@@ -44,7 +44,9 @@ _STATEFUL = (
     torch.nn.modules.module._WrappedHook,
     torch.utils.hooks.RemovableHandle,
 )
-_ATOMS = (str, bool, int, types.NoneType, float)
+# In a module's state, the names of the empty OrderedDicts that are left out of it.
+EMPTY_TABLES = "empty tables"
+_ATOMS = frozenset((str, bool, int, types.NoneType, float))
 _MAPPINGS = (collections.OrderedDict, collections.defaultdict, collections.Counter, dict)
 _METHODS = (
     types.FunctionType,
@@ -191,6 +193,8 @@ class Builder:
         can reach no function that the pickle names."""
         self._replace(parsed, "")
         yield
+        if not self._held:
+            return
         self._done, self._is_first_pass = {}, False
         for made, path in self._restored:
             self._replace(getattr(made, "__dict__", None), path)
@@ -213,12 +217,16 @@ class Builder:
             return self._keep(x, kind(parts if kind is tuple else (_check_key(part, path) for part in parts)))
         if kind in (list, collections.deque):
             for index, item in enumerate(list(self._keep(x, x))):
-                x[index] = self._replace(item, f"{path}[{index}]")
+                if type(item) not in _ATOMS:
+                    x[index] = self._replace(item, f"{path}[{index}]")
         elif kind in _MAPPINGS and (x or kind is collections.defaultdict):
             pairs = self._pairs(list(self._keep(x, x).items()), path)
             x.clear()
-            for key, value in pairs:
-                x[key] = value
+            if kind is dict:
+                x.update(pairs)
+            else:
+                for key, value in pairs:
+                    x[key] = value
             if kind is collections.defaultdict:
                 x.default_factory = self._replace(x.default_factory, path)
         return x
@@ -229,7 +237,7 @@ class Builder:
 
     def _pairs(self, pairs: Any, path: str) -> list[tuple[Any, Any]]:
         return [
-            (key, self._replace(x, f"{path}.{key}"))
+            (key, x if type(x) in _ATOMS else self._replace(x, f"{path}.{key}"))
             if type(key) is str
             else (_check_key(self._replace(key, path), path), self._replace(x, path))
             for key, x in pairs
@@ -259,6 +267,11 @@ class Builder:
         if isinstance(call, type):
             is_type = type(found) is torch.dtype or found is np.ndarray or _is_subclass(found, Tensor)
             return self._hold(call, path) if self._is_first_pass and not (is_allowed or is_type) else found
+        if found is torch.TypedStorage:
+            return self._make_storage(*call.args)
+        if found is torch.nn.Parameter:
+            key, requires_grad = call.args
+            return torch.nn.Parameter(self._storage(key).detach(), bool(requires_grad))
         if found is np.dtype:  # whose own state could make any bytes count as objects
             dtype = np.dtype(str(call.args[0])).newbyteorder(call.state[1])
             if dtype.__reduce__()[2] != call.state:
@@ -290,7 +303,11 @@ class Builder:
         self._restored.append((self._keep(call, made), path))
         self._fill(made, call, path)
         if call.state is not None and hasattr(type(made), "__setstate__"):
-            type(made).__setstate__(made, self._replace(call.state, path))
+            empty = call.state.pop(EMPTY_TABLES, ()) if type(call.state) is dict else ()
+            state = self._replace(call.state, path)
+            for name in empty:
+                state[str.__str__(name)] = collections.OrderedDict()
+            type(made).__setstate__(made, state)
         elif type(made) in _MAPPINGS or not call.is_called:
             self._set_attributes(made, call.state, path)
         return made

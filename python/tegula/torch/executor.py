@@ -142,9 +142,7 @@ class PoplarExecutor(Latencies):
         start = time.perf_counter()
         key, tensors = signature(args, kwargs, self._programs.fields)
         inputs, compiled = dense(tensors), self._compiled
-        has_changed = (
-            self._divides_anew(inputs, True) or self._observe() != self._seen or not self._watch.holds()
-        )
+        has_changed = self._divides_anew(inputs, True) or self._has_changed()
         only_validates, stepper = self._trains and not torch.is_grad_enabled(), self._stepper
         has_new_rates = stepper is not None and not has_changed and stepper.has_new_rates()
         if stepper and has_new_rates and not _optimizer.is_built_in(stepper.optimizer):
@@ -244,6 +242,10 @@ class PoplarExecutor(Latencies):
         with torch._C.DisableTorchFunctionSubclass():
             seen += map(_WEIGHT_STATE, self._weights.values())
         return seen
+
+    def _has_changed(self) -> bool:
+        """Whether there is anything on the host to `_follow`, since the last call."""
+        return self._observe() != self._seen or not self._watch.holds()
 
     def _see_modes(self, is_asked: bool = False) -> None:
         """Scripts call `model.eval()` for the sake of an inference executor and go on training, and the
