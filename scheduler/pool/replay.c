@@ -6,8 +6,8 @@
 
 /* Claiming a chunk costs about 10 ns, and handing one to another core about 500 ns. */
 static const double CHUNK_SECONDS = 1e-6;
-/* A lone worker cuts a node only to poll between its chunks. A poll may be a system call, and MPI moves a
- * large message only while both its ends poll. */
+/* A lone worker cuts a node only to poll between its chunks, since MPI moves a large message only while both
+ * its ends poll. */
 static const double POLL_SECONDS = 100e-6;
 /* How long merging may hold back work that another worker could have started. */
 static const double MERGE_DELAY_SECONDS = 2e-6;
@@ -181,10 +181,12 @@ static tg_status list_calls(builder *b) {
     if (!calls || !replay->tags || !replay->jobs) return TG_NO_MEMORY;
     for (int32_t i = 0, first = 0; i < replay->job_count; first += b->groups[i++].call_count) {
         const tg_task *head = task_at(b, b->groups[i].head);
-        replay->jobs[i] = (tg_job){.calls = calls + first,
-                                   .poll = head->poll,
-                                   .poll_context = head->context,
-                                   .chunk_count = b->groups[i].chunk_count};
+        replay->jobs[i] = (tg_job){
+            .calls = calls + first,
+            .poll = head->poll,
+            .poll_context = head->context,
+            .chunk_count = b->groups[i].chunk_count,
+            .chunk_seconds = (float)(b->groups[i].seconds / b->groups[i].chunk_count + SCHEDULING_SECONDS)};
     }
     for (int32_t place = 0; place < b->source->task_count; place++) {
         const tg_task *task = task_at(b, place);

@@ -34,6 +34,7 @@ typedef struct tg_job {
     int32_t call_count, successor_count, predecessor_count;
     int32_t chunk_count; /* above 1 only with one call */
     int32_t first_share, share_count;
+    float chunk_seconds; /* roughly */
 } tg_job;
 
 typedef struct tg_share {

@@ -6,6 +6,8 @@
 
 /* How long a thief leaves mail for its addressee: enough for a spinning worker to pick it up. */
 static const double MAIL_GRACE_SECONDS = 0.5e-6;
+/* Over a network a poll takes a few microseconds, so a caller that has work does this much between two. */
+static const float SECONDS_PER_POLL = 30e-6F;
 /* How far into its deque a worker sorts a share; the second in a graph with polled nodes. */
 enum { SORTED_DEPTH = 4, POLLED_SORTED_DEPTH = 64 };
 enum { RELEASE_BATCH = 32 };
@@ -157,13 +159,24 @@ static void start_polled_jobs(tg_worker_team *worker_team) {
         make_calls(&worker_team->replay.jobs[worker_team->polled_jobs[i]], 0);
 }
 
-/* Returns whether a polled job was completed. */
-static bool poll_jobs(tg_worker *worker) {
+/* The job that the worker is likely to run next, or NULL. */
+static const tg_job *upcoming_job(const tg_worker *worker) {
+    const tg_replay *replay = &worker->worker_team->replay;
+    int32_t share = worker->next != TG_NO_ITEM ? worker->next : tg_deque_peek(&worker->deque);
+    return share == TG_NO_ITEM ? NULL : &replay->jobs[replay->shares[share].job];
+}
+
+/* Returns whether a polled job was completed. `running` is NULL between jobs. */
+static bool poll_jobs(tg_worker *worker, const tg_job *running) {
     tg_worker_team *worker_team = worker->worker_team;
     if (worker->index != 0 ||
         (worker_team->polled_count == 0 && tg_mailbox_is_empty(&worker_team->polled_mailbox)))
         return false;
     start_polled_jobs(worker_team);
+    const tg_job *upcoming = running ? running : upcoming_job(worker);
+    if (upcoming && (worker_team->unpolled_seconds += upcoming->chunk_seconds) < SECONDS_PER_POLL)
+        return false;
+    worker_team->unpolled_seconds = 0;
     int32_t count = worker_team->polled_count;
     worker_team->polled_count = 0;
     for (int32_t i = 0; i < count; i++) {
@@ -195,7 +208,7 @@ static int32_t run_cut_job(tg_worker *worker, const tg_job *job, tg_chunks chunk
         if (chunk < chunks.end) advertise(worker);
         job->calls->function(job->calls->context, begin, end, worker->index);
         if (chunk == chunks.end || !tg_open_range_claim(&worker->range)) return chunk - chunks.begin;
-        if (poll_jobs(worker) && worker->next != TG_NO_ITEM) {
+        if (poll_jobs(worker, job) && worker->next != TG_NO_ITEM) {
             shelve(worker, worker->next); /* we are not free to run it */
             worker->next = TG_NO_ITEM;
         }
@@ -348,7 +361,7 @@ static bool steal(tg_worker *thief, tg_idle *idle) {
 static void work(tg_worker *worker) {
     tg_idle idle = {0};
     for (;;) {
-        bool has_completed_poll = poll_jobs(worker);
+        bool has_completed_poll = poll_jobs(worker, NULL);
         if (run_own_share(worker) || has_completed_poll) {
             idle = (tg_idle){0};
             continue;

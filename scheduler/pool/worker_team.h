@@ -83,6 +83,7 @@ struct tg_worker_team {
 
     alignas(TG_APART) int32_t *polled_jobs; /* started and not complete; the caller's own */
     int32_t polled_count;
+    float unpolled_seconds; /* of the work that the caller has taken since it polled them */
 };
 
 /* Only the worker itself adds to its counts. */

@@ -258,6 +258,22 @@ TEST(a_lone_worker_polls_within_a_long_node) {
     assert_int_equal(totals[1], 7);
 }
 
+static bool counts_polls(void *context) {
+    _Atomic int64_t *totals = context;
+    totals[1]++;
+    return totals[0] == 200;
+}
+
+TEST(small_jobs_share_a_poll) {
+    _Atomic int64_t totals[2] = {0};
+    tg_task tasks[201] = {{.poll = counts_polls, .context = totals}};
+    for (int i = 1; i <= 200; i++)
+        tasks[i] = (tg_task){count_items, .context = totals, .count = 1, .seconds = 3e-6};
+    assert_ok(try_build(&(tg_task_options){.worker_count = 1}, tasks, 201));
+    tg_task_graph_run(graph);
+    assert_in_range(totals[1], 10, 30);
+}
+
 TEST(a_forked_child_runs_its_parents_graph_alone) {
     _Atomic int64_t total = 0;
     build(&at_home, count_items, &total, 100);
@@ -333,6 +349,7 @@ int main(void) {
         cmocka_unit_test_teardown(an_open_polled_node_holds_back_no_other_work, clean_up),
         cmocka_unit_test_teardown(a_lone_worker_keeps_the_order_beside_a_polled_node, clean_up),
         cmocka_unit_test_teardown(a_lone_worker_polls_within_a_long_node, clean_up),
+        cmocka_unit_test_teardown(small_jobs_share_a_poll, clean_up),
         cmocka_unit_test_teardown(a_forked_child_runs_its_parents_graph_alone, clean_up),
         cmocka_unit_test_teardown(mistakes_in_building_are_named, clean_up),
         cmocka_unit_test_teardown(every_allocation_may_fail, clean_up),
