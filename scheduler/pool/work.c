@@ -159,11 +159,15 @@ static void start_polled_jobs(tg_worker_team *worker_team) {
         make_calls(&worker_team->replay.jobs[worker_team->polled_jobs[i]], 0);
 }
 
-/* The job that the worker is likely to run next, or NULL. */
-static const tg_job *upcoming_job(const tg_worker *worker) {
-    const tg_replay *replay = &worker->worker_team->replay;
+/* Counts the chunk that the worker is likely to run next. One that has none is always due. */
+static bool is_poll_due(const tg_worker *worker, const tg_job *running) {
+    tg_worker_team *worker_team = worker->worker_team;
+    const tg_replay *replay = &worker_team->replay;
     int32_t share = worker->next != TG_NO_ITEM ? worker->next : tg_deque_peek(&worker->deque);
-    return share == TG_NO_ITEM ? NULL : &replay->jobs[replay->shares[share].job];
+    if (!running && share == TG_NO_ITEM) return true;
+    worker_team->unpolled_seconds +=
+        (running ? running : &replay->jobs[replay->shares[share].job])->chunk_seconds;
+    return worker_team->unpolled_seconds >= SECONDS_PER_POLL;
 }
 
 /* Returns whether a polled job was completed. `running` is NULL between jobs. */
@@ -173,9 +177,7 @@ static bool poll_jobs(tg_worker *worker, const tg_job *running) {
         (worker_team->polled_count == 0 && tg_mailbox_is_empty(&worker_team->polled_mailbox)))
         return false;
     start_polled_jobs(worker_team);
-    const tg_job *upcoming = running ? running : upcoming_job(worker);
-    if (upcoming && (worker_team->unpolled_seconds += upcoming->chunk_seconds) < SECONDS_PER_POLL)
-        return false;
+    if (!is_poll_due(worker, running)) return false;
     worker_team->unpolled_seconds = 0;
     int32_t count = worker_team->polled_count;
     worker_team->polled_count = 0;
