@@ -39,6 +39,7 @@ static void tile(const tg_graph *graph, const tg_node *node, tg_tiling *tiling) 
     tg_tiling_read(tiling, node->inputs[TG_LOSS_EXTRA]);
     tg_tiled *result = tg_tiling_write(tiling, node->outputs[0]);
     if (is_gradient) tg_tiled_follow(result, 0, items);
+    tiling->works_in_place = is_gradient;
     tiling->kernel = is_gradient ? losses[attributes->kind].gradient : losses[attributes->kind].forward;
     if (is_gradient || node->inputs[TG_LOSS_EXTRA] == TG_NO_VALUE) tiling->sliceable_axes = 1U << items;
     double operations = losses[attributes->kind].operations;

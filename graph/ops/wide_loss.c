@@ -100,6 +100,7 @@ static void tile_gradient(const tg_graph *graph, const tg_node *node, tg_tiling 
     tg_tiled_broadcast(tiling, tg_tiling_write(tiling, node->outputs[0]));
     tg_tiled_follow(tg_tiling_read(tiling, node->inputs[SUMMARY_INPUT]), 0, ITEMS);
     tiling->kernel = &tg_kernel_summary_loss_gradient;
+    tiling->works_in_place = true;
 }
 
 static const tg_op gradient_op = {.name = "loss_gradient",
