@@ -59,6 +59,7 @@ static const struct {
     {"gradients", tg_pass_gradients, print_graph, FOR_MODEL},
     {"updates", tg_pass_updates, print_graph, ALWAYS},
     {"serialize", tg_pass_serialize, print_graph, FOR_MODEL},
+    {"defer", tg_pass_defer, print_graph, FOR_MODEL},
     {"rematerialize", tg_pass_rematerialize, print_graph, FOR_MODEL},
     {"divide", tg_pass_divide, print_graph, FOR_MODEL},
     {"loops", tg_pass_loops, print_graph, FOR_MODEL},

@@ -96,6 +96,8 @@ tg_status tg_pass_gradients(tg_compiler *compiler);
 tg_status tg_pass_updates(tg_compiler *compiler);
 /* Runs a large head, its loss and their gradients over slices of rows. */
 tg_status tg_pass_serialize(tg_compiler *compiler);
+/* Moves a large share of a gradient down to the node that adds it to the others. */
+tg_status tg_pass_defer(tg_compiler *compiler);
 /* Makes cheap values again in the backward pass, where large stashes would hold them. */
 tg_status tg_pass_rematerialize(tg_compiler *compiler);
 /* Replaces the nodes that need a longer line than a tile can work on. */

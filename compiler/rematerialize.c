@@ -11,8 +11,11 @@
 
 /* Stashes below either of these are not worth any time: bytes, and a share of the device's memory. */
 static const double TOLERATED_BYTES = 128 << 20, TOLERATED_SHARE = 0.25;
-/* The share of a stage's time that may be spent, and what one value may cost, in copies of itself. */
-static const double TIME_SHARE = 0.03, MOST_COPIES = 6;
+/* The share of a stage's static cost that may be spent. The host really spends half of it or less, since its
+ * caches keep a value that has just been made, and would have lost a stashed one. */
+static const double TIME_SHARE = 0.03, HOST_TIME_SHARE = 0.1;
+/* What one value may cost, in copies of itself. */
+static const double MOST_COPIES = 6;
 /* An input that is this many times smaller than the value is stashed in its place. */
 enum { SMALL_RATIO = 8 };
 /* Of a chain of nodes, all of whose results are made at once. */
@@ -62,10 +65,11 @@ static bool is_activation(const tg_value_info *info) {
 static void survey(rematerializer *self) {
     const tg_compilation *out = self->compiler->out;
     double tolerated = fmin(TOLERATED_BYTES, TOLERATED_SHARE * tg_device_capacity(self->compiler->target));
+    double share = self->compiler->target->is_host ? HOST_TIME_SHARE : TIME_SHARE;
     for (int32_t s = 0; s < out->stage_count; s++) self->excess_bytes[s] = -tolerated;
     for (const tg_layer_cost *layer = out->layers.items; layer != TG_END(out->layers); layer++)
         for (int phase = 0; phase < TG_PHASE_COUNT; phase++)
-            self->spare_seconds[layer->stage] += TIME_SHARE * layer->seconds[phase];
+            self->spare_seconds[layer->stage] += share * layer->seconds[phase];
     for (int32_t n = 0; n < self->graph->nodes.count; n++) {
         const tg_node *node = self->graph->nodes.items[n];
         for (int i = 0; i < node->input_count; i++) {

@@ -46,6 +46,9 @@ typedef struct weight {
     tg_value keys;     /* the rows that `gradient` holds, or TG_NO_VALUE for all */
     tg_value lookups;  /* see tg_trained_weight */
     tg_value uses;     /* in the whole step, at home; TG_NO_VALUE if every step uses it */
+    /* Its gradient is a dense share and a list of rows. Their sum must be stored whole, which is best done
+     * last, when the stashes are empty. */
+    bool is_tied_table;
 } weight;
 
 typedef struct updater {
@@ -105,8 +108,8 @@ static tg_status list_weights(updater *self) {
     if (!self->weights) return TG_NO_MEMORY;
     for (int32_t c = 0; c < count; c++) {
         if (c == 0 || strcmp(copies[c].info->name, copies[c - 1].info->name) != 0)
-            self->weights[self->weight_count++] =
-                (weight){&copies[c], 0, TG_NO_VALUE, TG_NO_VALUE, TG_NO_VALUE, TG_NO_VALUE, TG_NO_VALUE};
+            self->weights[self->weight_count++] = (weight){&copies[c],  0,           TG_NO_VALUE, TG_NO_VALUE,
+                                                           TG_NO_VALUE, TG_NO_VALUE, TG_NO_VALUE, false};
         weight *last = &self->weights[self->weight_count - 1];
         last->copy_count++;
         if (gradient_of) last->last_share = (tg_value)tg_max(last->last_share, gradient_of[copies[c].value]);
@@ -289,6 +292,7 @@ static void take_sparse(updater *self, weight *item, tg_gradient *sum) {
 static void take_dense(updater *self, weight *item, const tg_gradient *sum) {
     tg_graph *graph = self->graph;
     item->gradient = tg_gradient_to_dense(graph, sum, &item->copies->info->shape);
+    item->is_tied_table = sum->dense != TG_NO_VALUE && tg_has_sparse_part(sum);
     if (self->replicas > 1) item->gradient = tg_reduce_scatter(graph, item->gradient);
     /* An update that waits for the norm would otherwise have to store the whole table's gradient. */
     bool takes_rows = self->form->takes_norm && sum->dense == TG_NO_VALUE && self->replicas == 1;
@@ -484,7 +488,8 @@ static void finish_weight(updater *self, weight *item) {
 static void build_for(updater *self, weight *item, void (*step)(updater *, weight *)) {
     int32_t begin = self->graph->nodes.count;
     step(self, item);
-    if (item->gradient != TG_NO_VALUE && update_phase(self, item) == TG_PHASE_WEIGHT_GRADIENT)
+    if (item->gradient != TG_NO_VALUE && !item->is_tied_table &&
+        update_phase(self, item) == TG_PHASE_WEIGHT_GRADIENT)
         tg_update_order_note(&self->order, begin, item->copies->value, item->last_share);
 }
 
