@@ -105,9 +105,7 @@ class Builder:
 
     def name(self, x: Operand | str) -> str:
         if isinstance(x, Tensor):
-            name = f"constant:{len(self.graph.constants)}"
-            self.graph.constants[name] = x.detach().to(device_type(x.dtype), copy=True)
-            return name
+            return self.graph.add_constant(x)
         if isinstance(x, Value):
             self.shapes[x.name] = x.shape
         return x if isinstance(x, str) else x.name

@@ -1,6 +1,7 @@
 """A translated model: nodes in ONNX's vocabulary, as plain data that can be searched."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+import hashlib
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from tegula.torch._tensors import ONNX_TYPES, device_type, numpy_type, to_array
 
 OPSET = 23
 
+_SHARED_BYTES = 16 << 10
 _REALS = {code for dtype, code in ONNX_TYPES.items() if dtype.is_floating_point}
 _RANDOM = "Dropout", "RandomNormal", "RandomUniform", "tegula.RandomInteger"
 _COMPARISONS = "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf"
@@ -75,10 +77,21 @@ class Graph:
     recomputed: set[int] = field(default_factory=set)  # segments
     nodes: list[Node] = field(default_factory=list)
     producers: dict[str, Node] = field(default_factory=dict)
+    _constant_names: dict[Hashable, str] = field(default_factory=dict)  # of the large ones, by their contents
 
     def add(self, node: Node) -> None:
         self.nodes.append(node)
         self.producers.update(dict.fromkeys(node.outputs, node))
+
+    def add_constant(self, tensor: Tensor) -> str:
+        """Gives its name. A large one, such as a mask that every layer makes, is held once."""
+        name = f"constant:{len(self.constants)}"
+        held = tensor.detach().to(device_type(tensor.dtype), copy=True)
+        if held.nbytes >= _SHARED_BYTES:
+            digest = hashlib.sha256(to_array(held.contiguous()).view("u1")).digest()
+            name = self._constant_names.setdefault((held.dtype, held.shape, digest), name)
+        self.constants.setdefault(name, held)
+        return name
 
     def move(self, nodes: list[Node], anchor: Node, after: bool) -> None:
         """Puts them beside the anchor, in its module and block."""
