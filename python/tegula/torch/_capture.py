@@ -237,7 +237,8 @@ class Capture:
         if self.decisions:
             self.decisions.finish()
         unwatched = [x for x in tracer.constants if not reads.has_read(x)]
-        _refuse_new_aliases(model, unwatched)
+        own = named_tensors(model)
+        _refuse_new_aliases(own, unwatched)
         if surroundings.waits and not all(_is_literal(tracer.node_of(x)) for x in unwatched):
             raise UnsupportedError(
                 f"forward takes a tensor from another thread at {surroundings.waits[0]}, which would keep "
@@ -247,14 +248,12 @@ class Capture:
         self.watch = reads.watch([*grad_mode.checks(), *surroundings.checks.values()])
         self.fields = reads.names & arguments.fields
         self.graph = tracer.graph
-        self.deciding = {
-            name for name, x in named_tensors(model).items() if tracer.node_of(x) in tracer.known.read
-        }
+        self.deciding = {name for name, x in own.items() if tracer.node_of(x) in tracer.known.read}
         refuse_escapes(self.graph)
         place_hooks(self.graph)
         # For each placeholder: the first name of one of the model's tensors, "" for an input, or a constant.
         self.sources: list[tuple[str, Tensor | None]] = [
-            *((name, None) for name in named_tensors(model)),
+            *((name, None) for name in own),
             *(("", None) for _shape in shapes),
             *_named_constants(model, tracer.constants),
         ]
@@ -265,10 +264,10 @@ def _is_literal(constant: torch.fx.Node) -> bool:
     return all(user.target is torch.ops.aten.lift_fresh_copy.default for user in constant.users)
 
 
-def _refuse_new_aliases(model: nn.Module, unwatched: Sequence[Tensor]) -> None:
+def _refuse_new_aliases(own: Mapping[str, Tensor], unwatched: Sequence[Tensor]) -> None:
     """The constructors of PyTorch's classes of tensors are no operators, so what they make is a constant."""
     storages = {torch._C._storage_address(x) for x in unwatched if torch._C._has_storage(x)}
-    for name, x in named_tensors(model).items() if storages else ():
+    for name, x in own.items() if storages else ():
         if torch._C._has_storage(x) and torch._C._storage_address(x) in storages:
             raise UnsupportedError(
                 f"forward makes another tensor on the memory of '{name}', as nn.Parameter does, which would "
@@ -277,10 +276,12 @@ def _refuse_new_aliases(model: nn.Module, unwatched: Sequence[Tensor]) -> None:
 
 
 def _named_constants(model: nn.Module, constants: Sequence[Tensor]) -> list[tuple[str, Tensor]]:
+    wanted = set(map(id, constants))
     names = {
         id(x): f"{path}.{name}".lstrip(".")
-        for path, module in model.named_modules()
+        for path, module in (model.named_modules() if wanted else ())
         for name, x in vars(module).items()
+        if id(x) in wanted
     }
     return [(names.get(id(x), f"{UNNAMED}{index}"), x) for index, x in enumerate(constants)]
 
@@ -324,34 +325,37 @@ class Captures:
                 return False
             return not capture.decisions or (samples is not None and capture.decisions.hold(sizes, samples))
 
-        def anew(symbolic: set[int], fixes_all: bool) -> Translated:
-            return attempt(
-                Capture(self._model, arguments, shapes, symbolic, use, Reading(samples, fixes_all))
-            )
+        def anew(symbolic: set[int], fixes_all: bool) -> Capture:
+            return Capture(self._model, arguments, shapes, symbolic, use, Reading(samples, fixes_all))
 
         fixes_all = any(capture.fixes_all for capture in earlier)
-        # Much that works on numbers fails on symbols. A true error comes again from the static capture.
-        try:
+        has_integers = any(not x.is_floating_point() for x in samples or ())
+        failures: list[Exception] = []
+
+        def general() -> Capture | None:
             if fitting := next(filter(fits, earlier), None):
-                return attempt(fitting)
-            if not fixes_all and (symbolic := self._symbolic_axes(arguments, shapes, earlier)):
-                return anew(symbolic, False)
-        except Exception as error:
-            logger.debug("forward is captured for the shapes %s alone: %s", shapes, error)
-        try:
+                return fitting
+            symbolic = set() if fixes_all else self._symbolic_axes(arguments, shapes, earlier)
+            return anew(symbolic, False) if symbolic else None
+
+        def static() -> Capture:
+            failures.clear()  # much that works on numbers fails on symbols, and a true error comes again
             return anew(set(), fixes_all)
-        except Exception as error:
-            has_integers = any(not x.is_floating_point() for x in samples or ())
+
+        def fixing() -> Capture | None:
+            [error] = failures
             may_help = not isinstance(error, Error) or (isinstance(error, UnsupportedError) and has_integers)
-            if fixes_all or not may_help:
-                raise
+            return anew(set(), True) if may_help and not fixes_all else None
+
+        for kind in general, static, fixing:
             try:
-                return anew(set(), True)
-            except Exception as second:
-                logger.debug("nor can forward be captured for its integers' values: %s", second)
-                if not isinstance(error, Error):  # it may come of how a library treats an export
-                    raise
-            raise
+                if capture := kind():
+                    return attempt(capture)
+            except Exception as error:
+                logger.debug("the %s capture for the shapes %s fails: %s", kind.__name__, shapes, error)
+                failures.append(error)
+        # One that is not Tegula's may come of how a library treats an export, which the last capture is not.
+        raise failures[0 if isinstance(failures[0], Error) else -1]
 
     def _symbolic_axes(
         self, arguments: Arguments, shapes: Sequence[Shape], earlier: list[Capture]

@@ -4,6 +4,7 @@ Finding a result's shape takes PyTorch through autograd, decompositions and symb
 repeated blocks ask the same questions again and again. Only that answer is shared: every block's Python runs,
 and every operator is recorded with its own arguments."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -34,6 +35,11 @@ def _tensors_in(arguments: Sequence[Any]) -> list[Tensor]:
     return [x for x in leaves_of(arguments) if isinstance(x, Tensor)]
 
 
+def _has_new_storage(result: Tensor, operands: Sequence[Tensor]) -> bool:
+    return torch._C._storage_address(result) not in map(torch._C._storage_address, operands)
+
+
+@functools.cache
 def _takes_a_view(op: Any) -> bool:
     """Whether `as_strided` may take one depends on its storage's size too."""
     is_atens = isinstance(op, torch._ops.OpOverload) and op.namespace == "aten"
@@ -41,12 +47,13 @@ def _takes_a_view(op: Any) -> bool:
 
 
 def _form(x: Any) -> Hashable:
+    if (kind := type(x)) in SYMBOLIC:  # on which `isinstance` is slow; see `sizes_as_numbers`
+        return kind, x.node.expr
     if isinstance(x, Tensor):
         sizes = (*x.shape, *x.stride(), x.storage_offset())
-        return *map(_form, sizes), x.dtype, x.fake_device, x.requires_grad  # type: ignore[attr-defined]
-    if isinstance(x, tuple | list):
-        return tuple(map(_form, x))
-    return (type(x), x.node.expr if isinstance(x, SYMBOLIC) else x)
+        forms = [size if type(size) is int else _form(size) for size in sizes]
+        return *forms, x.dtype, x.fake_device, x.requires_grad  # type: ignore[attr-defined]
+    return tuple(map(_form, x)) if isinstance(x, tuple | list) else (kind, x)
 
 
 def _settings() -> Hashable:
@@ -149,10 +156,9 @@ class FakeResults:
         with patch.object(self._mode, "cache_enabled", self._mode.cache_enabled and key in self._asked):
             result = self._mode.run(op, args, kwargs)
         self._asked.add(key)
-        if _is_plain_fake(result) and not has_free_unbacked_symbols(result):
+        if _is_plain_fake(result) and _has_new_storage(result, tensors):
             geometry = geometry_of(result)
-            is_new = all(geometry.storage._cdata != x.untyped_storage()._cdata for x in tensors)
-            if is_new and _form(geometry.offset) == _form(0):
+            if not has_free_unbacked_symbols(result) and _form(geometry.offset) == _form(0):
                 self._known[key] = _Known(self._meta(geometry), result.fake_device, result.requires_grad)
         return self._derivatives.follow(application, result)
 

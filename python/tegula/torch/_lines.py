@@ -22,6 +22,7 @@ def is_installed(filename: str) -> bool:
     return filename.startswith(_INSTALLED)
 
 
+@functools.cache
 def is_machinery(module: str) -> bool:
     return module.partition(".")[0] in _MACHINERY
 
@@ -36,10 +37,10 @@ def locate(paths: Mapping[int, str]) -> tuple[str, str]:
     `paths` are by the modules' ids."""
     frame: Any = sys._getframe(1)
     line, path = "", None
-    while (not line or path is None) and frame and frame.f_globals.get("__name__") != _CAPTURE:
-        if not line and is_users(frame):
+    while (not line or path is None) and frame and (module := frame.f_globals.get("__name__")) != _CAPTURE:
+        if not line and not is_machinery(module or "torch"):
             line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        if path is None and frame.f_code is _MODULE_CALL:
+        if path is None and module == nn.Module.__module__ and frame.f_code is _MODULE_CALL:
             path = paths.get(id(frame.f_locals["self"]))
         frame = frame.f_back
     return line, path or ""

@@ -1,6 +1,7 @@
 """Symbolic sizes: which shapes a capture holds for, and what its sizes are for one of them."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
@@ -163,12 +164,19 @@ class Guards:
         return sizes if all(sizes.evaluate(condition) is sympy.true for condition in conditions) else None
 
 
+@functools.cache
+def _is_models(module: str) -> bool | None:
+    """None for one of Python's own, which serves both sides."""
+    package = module.partition(".")[0]
+    return None if package in sys.stdlib_module_names else package not in ("torch", "sympy", "tegula")
+
+
 def _is_asked_by_model() -> bool:
     """Whether the method that calls this was reached from the user's code, and not from the tracer's."""
     frame: Any = sys._getframe(2)
-    while (package := frame.f_globals.get("__name__", "").partition(".")[0]) in sys.stdlib_module_names:
+    while (answer := _is_models(frame.f_globals.get("__name__", ""))) is None:
         frame = frame.f_back
-    return package not in ("torch", "sympy", "tegula")
+    return answer
 
 
 def _disguises(symbolic: Any, plain: type) -> dict[str, Callable[..., Any]]:

@@ -13,6 +13,8 @@ from tegula.errors import UnsupportedError
 
 _DEVICE_TYPES = {torch.float64: torch.float32, torch.int8: torch.int32, torch.int16: torch.int32}
 
+_NESTS = tuple, list
+
 DIGITS, DIGIT_BASE = 3, 2**22
 
 ONNX_TYPES = {
@@ -102,11 +104,19 @@ def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
 
 def leaves_of(nest: Any) -> list[Any]:
     """pytree's walk would take most of a translation's time."""
-    return [leaf for part in nest for leaf in leaves_of(part)] if isinstance(nest, tuple | list) else [nest]
+    if not issubclass(type(nest), _NESTS):
+        return [nest]
+    leaves = []
+    for part in nest:
+        if issubclass(type(part), _NESTS):
+            leaves += leaves_of(part)
+        else:
+            leaves.append(part)
+    return leaves
 
 
 def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
-    return [mapped(function, part) for part in nest] if isinstance(nest, tuple | list) else function(nest)
+    return [mapped(function, part) for part in nest] if issubclass(type(nest), _NESTS) else function(nest)
 
 
 def is_among(x: Any, tensors: Iterable[Any]) -> bool:
