@@ -12,7 +12,7 @@
 #include "base/memory_budget.h"
 #include "base/size.h"
 
-enum { HUGE_PAGE = 2 << 20, SMALL_PAGE = 4096, FIRST_HEAP_CHUNK = 2 << 10, HEAP_CHUNK = 32 << 10 };
+enum { SMALL_PAGE = 4096, FIRST_HEAP_CHUNK = 2 << 10, HEAP_CHUNK = 32 << 10 };
 
 static _Atomic int64_t allocation_count;
 static _Atomic int64_t failing_allocation;
@@ -51,8 +51,8 @@ static bool may_allocate(size_t bytes) {
 
 /* All of a block is touched, so they waste no memory, and each saves 511 faults. */
 static void ask_for_huge_pages(char *memory, size_t bytes) {
-    size_t head = -(uintptr_t)memory % HUGE_PAGE;
-    madvise(memory + head, (bytes - head) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    size_t head = -(uintptr_t)memory % TG_HUGE_PAGE_BYTES;
+    madvise(memory + head, (bytes - head) / TG_HUGE_PAGE_BYTES * TG_HUGE_PAGE_BYTES, MADV_HUGEPAGE);
 }
 
 void *tg_alloc(size_t count, size_t size) {
@@ -65,7 +65,7 @@ void *tg_alloc(size_t count, size_t size) {
                               : posix_memalign(&memory, TG_CACHE_LINE, bytes) != 0)
         return refuse((double)bytes);
     tg_memory_budget_take((int64_t)malloc_usable_size(memory));
-    if (bytes >= (size_t)2 * HUGE_PAGE) ask_for_huge_pages(memory, bytes);
+    if (bytes >= (size_t)2 * TG_HUGE_PAGE_BYTES) ask_for_huge_pages(memory, bytes);
     return memset(memory, 0, bytes);
 }
 
@@ -87,18 +87,19 @@ char *tg_strdup(const char *text) {
 }
 
 static size_t mapped_bytes(size_t bytes) {
-    return (size_t)tg_round_up(tg_max((int64_t)bytes, 1), bytes >= HUGE_PAGE / 2 ? HUGE_PAGE : SMALL_PAGE);
+    return (size_t)tg_round_up(tg_max((int64_t)bytes, 1),
+                               bytes >= TG_HUGE_PAGE_BYTES / 2 ? TG_HUGE_PAGE_BYTES : SMALL_PAGE);
 }
 
 void *tg_alloc_pages(size_t bytes) {
     if (!may_allocate(bytes)) return NULL;
     size_t kept = mapped_bytes(bytes);
-    size_t slack = kept >= HUGE_PAGE ? HUGE_PAGE : 0;
+    size_t slack = kept >= TG_HUGE_PAGE_BYTES ? TG_HUGE_PAGE_BYTES : 0;
     char *mapping = mmap(NULL, kept + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED) return refuse((double)bytes);
     tg_memory_budget_take((int64_t)kept);
     if (!slack) return mapping;
-    size_t head = (HUGE_PAGE - (uintptr_t)mapping % HUGE_PAGE) % HUGE_PAGE;
+    size_t head = (TG_HUGE_PAGE_BYTES - (uintptr_t)mapping % TG_HUGE_PAGE_BYTES) % TG_HUGE_PAGE_BYTES;
     if (head) munmap(mapping, head);
     munmap(mapping + head + kept, slack - head);
     madvise(mapping + head, kept, MADV_HUGEPAGE);

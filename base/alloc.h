@@ -15,8 +15,10 @@ void tg_free(void *memory);
 char *tg_strdup(const char *text);
 #define TG_NEW(type, count) ((type *)tg_alloc((size_t)(count), sizeof(type)))
 
+enum { TG_HUGE_PAGE_BYTES = 2 << 20 };
+
 /* Zeroed pages that nobody has touched yet, so that the first toucher decides their NUMA node. Large
- * allocations ask for huge pages. */
+ * allocations ask for huge pages, and may be freed in parts that start where one does. */
 void *tg_alloc_pages(size_t bytes);
 void tg_free_pages(void *memory, size_t bytes);
 

@@ -83,6 +83,12 @@ TG_API tg_status tg_optimizer_state_set_steps(tg_optimizer_state *state, tg_vari
 /* Starts afresh, with no slots and every count 0. */
 TG_API void tg_optimizer_state_reset(tg_optimizer_state *state);
 
+/* A hint, for a caller that is about to spend a while on one core, as in tracing a model: the next executor
+ * to attach will need at least this many bytes for its weights and slots. A thread has the system supply
+ * their pages meanwhile, unless the machine has one CPU or several NUMA nodes. That executor frees what it
+ * does not need, and so does the next call, for which 0 will do. */
+TG_API void tg_state_prefault(int64_t bytes);
+
 TG_END_DECLS
 
 #endif

@@ -1,6 +1,7 @@
 /* Binding a program's stores to the copies of variables. */
 #include <string.h>
 
+#include "runtime/state/prefault.h"
 #include "runtime/state/state.h"
 
 static bool is_gradient(const char *slot) {
@@ -258,7 +259,7 @@ static tg_status allocate(const tg_state *state, const tg_bindings *bindings, in
     tg_status status = TG_OK;
     if (memory->references > 0 && kind & OFFLOADED)
         status = tg_large_memory_create(state->offload_dir, memory->bytes, &memory->large_memory);
-    else if (memory->references > 0 && !(memory->pages = tg_alloc_pages((size_t)memory->bytes)))
+    else if (memory->references > 0 && !(memory->pages = tg_prefault_take(memory->bytes)))
         status = TG_NO_MEMORY;
     if (!memory->pages && !memory->large_memory) {
         tg_free(memory);
@@ -304,6 +305,7 @@ tg_status tg_state_bind(tg_state *state, tg_bindings *bindings) {
     bool was_bound = bindings->count == 0 || bindings->items[0].copy;
     tg_copies_lock();
     tg_status status = bind(state, bindings);
+    tg_prefault_end();
     tg_copies_unlock();
     if (status != TG_OK && !was_bound) tg_state_unbind(state, bindings, TG_KEEP_NOTHING);
     return status;

@@ -47,6 +47,14 @@ def matmul_precision() -> Any:
         return {"tf32": "high", "bf16": "medium"}.get(torch.backends.mkldnn.matmul.fp32_precision, "highest")
 
 
+def layout_of(options: Options) -> dict[str, Any]:
+    """As fields of `tegula.Options`."""
+    locations = options.TensorLocations._layout()
+    if options.execution_strategy.is_phased:
+        locations["offload"] = "optimizer,weights,activations"
+    return locations | options.compiler
+
+
 def _settings(program: Program, options: Options) -> tegula.Options:
     """All but the optimiser's."""
     layout = program.layout
@@ -67,10 +75,7 @@ def _settings(program: Program, options: Options) -> tegula.Options:
         split=layout.split,
         recompute=program.recomputes,
     )
-    locations = options.TensorLocations._layout()
-    if options.execution_strategy.is_phased:
-        locations["offload"] = "optimizer,weights,activations"
-    return dataclasses.replace(settings, **(locations | options.compiler))
+    return dataclasses.replace(settings, **layout_of(options))
 
 
 def _copier(view: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:

@@ -62,6 +62,11 @@ def _kind(optimizer: Optimizer) -> str:
     return next(name for kind, name in _KINDS.items() if isinstance(optimizer, kind))
 
 
+def fewest_slots(optimizer: Optimizer) -> int:
+    has_momentum = any(group.get("momentum") for group in optimizer.param_groups)
+    return {"sgd": int(has_momentum), "rmsprop": 1}.get(_kind(optimizer), len(_ADAM_SLOTS))
+
+
 def _has_own_method(optimizer: Optimizer, base: type) -> bool:
     """One that takes part in a step and is not the base's. A scheduler and the profiler wrap `step`."""
     for name in "step", "_init_group", "_update", "_update_as_tensorflow":

@@ -84,6 +84,11 @@ class Stepper:
             else [SharedState.of(self.optimizer)]
         )
 
+    @property
+    def fewest_slots(self) -> int:
+        """How many tensors of a parameter's size it is sure to keep for each."""
+        return 0 if self._traced else _optimizer.fewest_slots(self.optimizer)
+
     def has_new_rates(self) -> bool:
         return not self._traced and _optimizer.hyperparameters(self.optimizer) != self._rates
 

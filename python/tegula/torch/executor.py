@@ -25,6 +25,7 @@ from tegula.torch._latency import Latencies, Timing
 from tegula.torch._meta import materialize
 from tegula.torch._optimizer import SharedState
 from tegula.torch._origins import lost_gradient
+from tegula.torch._prefault import prefaulting
 from tegula.torch._programs import Context, Programs
 from tegula.torch._rank_rows import RankRows, take_over_processes
 from tegula.torch._stepper import Stepper
@@ -319,6 +320,15 @@ class PoplarExecutor(Latencies):
         )
 
     def _select(self, context: Context, args: Any, kwargs: dict[str, Any]) -> tuple[Hashable, Compiled]:
+        if self._programs.executor is not None:
+            return self._select_program(context, args, kwargs)
+        slot_count = self._stepper.fewest_slots if self._stepper else 0
+        with prefaulting(self._weights, context.trained, slot_count, self.options):
+            return self._select_program(context, args, kwargs)
+
+    def _select_program(
+        self, context: Context, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Hashable, Compiled]:
         self._key = None
         key, compiled = self._programs.find(context, args, kwargs)
         self._advance_counters()
