@@ -228,3 +228,27 @@ tg_status tg_add_collective_events(tg_task_graph_builder *builder, tg_instance i
     return tg_channel_crosses(channel, &storage->mesh) ? add_remote(builder, instance, &whole)
                                                        : add_local(builder, instance, &whole);
 }
+
+/* Buckets that leave together share the link and all arrive late, while the forward pass waits for the first.
+ * So they start slowly, as TCP does: a few at first, and three more for each two that arrive. */
+static tg_status start_slowly(tg_task_graph_builder *builder, int32_t first_event) {
+    enum { FIRST_WINDOW = 3, RAMP = 3 * TG_MOST_RING_SLOTS };
+    int32_t exchanges[RAMP];
+    for (int32_t event = first_event, count = 0; event < builder->events.count && count < RAMP; event++) {
+        if (builder->events.items[event].last_arrival != event) continue;
+        if (count >= FIRST_WINDOW)
+            TG_TRY(tg_order_events(builder, exchanges[(count - FIRST_WINDOW) * 2 / 3], event));
+        exchanges[count++] = event;
+    }
+    return TG_OK;
+}
+
+tg_status tg_add_deferred_gathers(tg_task_graph_builder *builder, const tg_frame *frame) {
+    const tg_deferred_gathers *gathers = &builder->engine->deferred_gathers;
+    int32_t first_event = builder->events.count;
+    for (int32_t i = 0; i < gathers->count; i++)
+        TG_TRY(tg_task_graph_builder_add(builder, gathers->instructions[i], frame));
+    /* Nothing later may hold the last of them back. */
+    for (int ring = 0; ring < TG_RING_COUNT; ring++) builder->open_buckets[ring].bucket = NULL;
+    return start_slowly(builder, first_event);
+}

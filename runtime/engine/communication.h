@@ -12,5 +12,7 @@
 /* Each adds one instruction, and orders it against the other users of its tensors. */
 tg_status tg_add_message_events(tg_task_graph_builder *builder, tg_instance instance);
 tg_status tg_add_collective_events(tg_task_graph_builder *builder, tg_instance instance);
+/* Adds the engine's deferred all-gathers, at the start of a step. */
+tg_status tg_add_deferred_gathers(tg_task_graph_builder *builder, const tg_frame *frame);
 
 #endif

@@ -1,7 +1,7 @@
 /* Turns the tree of instructions into commands. Calls and the trips of a `for` are inlined with their frames,
  * and other loops stay loops. */
 #include "base/shape.h"
-#include "runtime/engine/task_graph_builder.h"
+#include "runtime/engine/communication.h"
 
 static const tg_frame outside_calls = {.first_micro_batch = true};
 
@@ -84,8 +84,7 @@ static bool is_deferred(const tg_engine *engine, const tg_instruction *collectiv
 static tg_status lower(tg_task_graph_builder *builder, int32_t index, const tg_frame *frame) {
     const tg_instruction *instruction = &builder->engine->program->instructions.items[index];
     const tg_deferred_gathers *gathers = &builder->engine->deferred_gathers;
-    for (int32_t i = 0; index == gathers->place && i < gathers->count; i++)
-        TG_TRY(tg_task_graph_builder_add(builder, gathers->instructions[i], frame));
+    if (gathers->count > 0 && index == gathers->place) TG_TRY(tg_add_deferred_gathers(builder, frame));
     if (instruction->is_barrier) TG_TRY(tg_task_graph_builder_end(builder));
     switch (instruction->kind) {
     case TG_INSTRUCTION_SEQUENCE:
