@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "frontend/layers/operator.h"
 #include "frontend/network/model.h"
+#include "frontend/network/opsets.h"
 #include "tegula/layer_model.h"
 
 bool tg_emit_check(tg_emitter *emitter, tg_status status) {
@@ -102,6 +102,7 @@ static bool add_node(tg_emitter *emitter, tg_node_options node) {
     node.name = node.outputs[0];
     node.layer = emitter->layer;
     while (node.input_count > 1 && !*node.inputs[node.input_count - 1]) node.input_count--;
+    tg_network_admit_operator(emitter->network, node.op_type);
     return tg_emit_check(emitter, tg_network_add_node(emitter->network, &node));
 }
 
@@ -146,13 +147,9 @@ static tg_status add_parameters(const tg_emitter *emitter, const char *x) {
 
 static tg_status build_network(tg_emitter *emitter, tg_layer *root, const char *x, const tg_shape *shape) {
     TG_TRY(tg_tree_weights_list(root, &emitter->weights));
-    int32_t opset = 0;
-    for (int32_t i = 0; i < emitter->weights.tree.nodes.count; i++) {
-        const tg_layer *layer = tg_tree_layer(&emitter->weights.tree, i);
-        opset = (int32_t)tg_max(opset, tg_layer_opset(layer));
-        emitter->edited = tg_max(emitter->edited, layer->edited);
-    }
-    TG_TRY(tg_network_create(opset, &emitter->network));
+    for (int32_t i = 0; i < emitter->weights.tree.nodes.count; i++)
+        emitter->edited = tg_max(emitter->edited, tg_tree_layer(&emitter->weights.tree, i)->edited);
+    TG_TRY(tg_network_create(TG_USUAL_OPSET, &emitter->network));
     TG_TRY(tg_network_add_input(emitter->network, x, emitter->input_type, shape, NULL));
     return emitter->purpose == TG_EMIT_UPDATE ? add_parameters(emitter, x) : add_layers(emitter, root, x);
 }

@@ -7,10 +7,6 @@
 #include "frontend/layers/initialize.h"
 #include "tegula/layer_kinds.h"
 
-/* The oldest version with Gelu and today's GroupNormalization, so that a saved model opens widely. Later ones
- * add operators and leave the meaning of these alone. */
-enum { USUAL_OPSET = 21, ATTENTION_OPSET = 23 };
-
 static const char *emit_operator(tg_emitter *emitter, tg_layer *layer, const char *x) {
     tg_attribute op_type = {0};
     if (!tg_emit_check(emitter, tg_layer_need_attr(layer, "op_type", TG_ATTRIBUTE_TEXT, &op_type)))
@@ -42,15 +38,6 @@ static const tg_layer_kind operator_kind = {
     .name = "operator", .initialize = initialize_operator, .emit = emit_operator};
 static const tg_layer_kind joining_kind = {
     .name = "concatenate", .only_combines = true, .initialize = initialize_operator, .emit = emit_operator};
-
-int32_t tg_layer_opset(const tg_layer *layer) {
-    const tg_attribute *op_type =
-        layer->kind == &operator_kind ? tg_layer_maybe_attr(layer, "op_type") : NULL;
-    const char *name = op_type && op_type->text ? op_type->text : "";
-    bool is_newer = strcmp(name, "Attention") == 0 || strcmp(name, "RMSNormalization") == 0 ||
-                    strcmp(layer->kind->name, "rms_norm") == 0;
-    return is_newer ? ATTENTION_OPSET : USUAL_OPSET;
-}
 
 tg_layer *tg_layer_new_operator(const char *name, const char *op_type) {
     return tg_layer_with_attr(tg_layer_new(&operator_kind, name), TG_TEXT("op_type", op_type));

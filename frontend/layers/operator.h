@@ -5,7 +5,5 @@
 #include "frontend/layers/layer.h"
 
 tg_layer *tg_layer_new_operator(const char *name, const char *op_type);
-/* The version of ONNX's operator set that the layer needs. */
-int32_t tg_layer_opset(const tg_layer *layer);
 
 #endif

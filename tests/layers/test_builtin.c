@@ -2,9 +2,11 @@
 #include <math.h>
 #include <zlib.h>
 
+#include "frontend/layers/internal_kinds.h"
 #include "frontend/models/builtin.h"
 #include "frontend/models/builtin_trees.h"
 #include "frontend/network/model.h"
+#include "frontend/network/opsets.h"
 #include "graph/ops/attention.h"
 #include "tests/layers/trees.h"
 
@@ -230,8 +232,27 @@ TEST(bad_names_and_sizes_are_explained) {
         assert_non_null(strstr(TG_BUILTIN_NAMES, builtin->name));
 }
 
+static int32_t opset_of(tg_layer *tree) {
+    tg_model *model = NULL;
+    assert_ok(tg_layer_make_model(tree, ZEROS(1, 4), NULL, &model));
+    int32_t opset = tg_network_opset(model->network);
+    tg_model_destroy(model);
+    tg_layer_release(tree);
+    return opset;
+}
+
+TEST(a_tree_has_the_oldest_opset_with_all_its_operators) {
+    tg_layer *activated = tg_layer_linear(4, 4);
+    assert_ok(tg_layer_set_attr(activated, &TG_TEXT("activation", "Swish")));
+    assert_int_equal(opset_of(activated), 24);
+    assert_int_equal(opset_of(tg_layer_relu()), 21);
+    assert_int_equal(opset_of(tg_layer_rms_norm(4)), 23);
+    assert_int_equal(opset_of(CHAIN(tg_layer_operator("Swish", NULL, 0, NULL, 0), tg_layer_rms_norm(4))), 24);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_tree_has_the_oldest_opset_with_all_its_operators),
         cmocka_unit_test(weights_and_defaults_are_those_of_pytorch),
         cmocka_unit_test(inputs_and_outputs_are_those_of_pytorch),
         cmocka_unit_test(attention_is_fused_and_layers_have_the_names_of_pytorch),
