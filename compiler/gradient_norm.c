@@ -33,12 +33,26 @@ tg_value tg_squares_total(tg_compiler *compiler, const tg_value *by_stage) {
     return total;
 }
 
+/* By value, whether any node takes it other than to change it. NULL when memory runs out. */
+static bool *find_read(tg_compiler *compiler) {
+    const tg_graph *graph = compiler->graph;
+    bool *is_read = TG_HEAP_NEW(&compiler->heap, bool, graph->values.count);
+    for (int32_t n = 0; is_read && n < graph->nodes.count; n++) {
+        const tg_node *node = graph->nodes.items[n];
+        for (int i = 0; i < node->input_count && !node->op->is_alias; i++)
+            if (node->inputs[i] != TG_NO_VALUE && !(node->op->updates >> i & 1U))
+                is_read[tg_graph_storage(graph, node->inputs[i])] = true;
+    }
+    return is_read;
+}
+
 tg_status tg_pass_norm(tg_compiler *compiler) {
     if (compiler->measured.count == 0) return TG_OK;
     tg_graph *graph = compiler->graph;
     tg_value *by_stage = tg_compiler_table(compiler, compiler->out->stage_count);
     tg_value *by_gradient = tg_compiler_table(compiler, graph->values.count);
-    if (!by_stage || !by_gradient) return TG_NO_MEMORY;
+    const bool *is_read = find_read(compiler);
+    if (!by_stage || !by_gradient || !is_read) return TG_NO_MEMORY;
     graph->layer = NORM_LAYER;
     graph->origin = NULL;
     graph->phase = TG_PHASE_UPDATE;
@@ -49,6 +63,8 @@ tg_status tg_pass_norm(tg_compiler *compiler) {
         const tg_value_info *info = tg_graph_info(graph, each->value);
         /* A gradient that does not follow from the loss's seed is zero. */
         if (info->role == TG_ROLE_CONSTANT || tg_shape_count(&info->shape) == 0) continue;
+        /* One that an update network ignores may not be computed at all. */
+        if (!is_read[each->value]) continue;
         graph->stage = info->stage;
         if (by_gradient[each->value] == TG_NO_VALUE)
             by_gradient[each->value] =

@@ -49,8 +49,8 @@ static void start(training *run, tg_optimizer *optimizer, int32_t replicas) {
     assert_ok(tg_executor_select(run->executor, run->model, &run->options, NULL));
 }
 
-static void set_network(training *run, tg_optimizer *optimizer) {
-    optimizer->update = momentum_network("weight/second.weight");
+static void set_network(training *run, tg_optimizer *optimizer, tg_model *network) {
+    optimizer->update = network;
     assert_ok(tg_executor_set_optimizer(run->executor, optimizer));
     tg_model_destroy(optimizer->update);
     optimizer->update = NULL;
@@ -72,7 +72,7 @@ TEST(it_follows_the_built_in_rule_across_a_checkpoint) {
         tg_optimizer_init(&optimizer, TG_OPTIMIZER_NETWORK);
         for (int done = 0; done < 6; done += 3) {
             start(&run, &optimizer, replicas);
-            set_network(&run, &optimizer);
+            set_network(&run, &optimizer, momentum_network("weight/second.weight"));
             if (done) assert_ok(tg_executor_load_state(run.executor, "network.safetensors"));
             assert_ok(tg_executor_set_scalars(run.executor, scalars, 2));
             assert_ok(tg_executor_train(run.executor, 3, losses + done));
@@ -87,17 +87,34 @@ static void keep_norm(void *norm, const tg_step_report *report) {
     *(double *)norm = report->gradient_norm;
 }
 
-static double first_norm(tg_optimizer_kind kind, int32_t replicas) {
+/* It leaves the second matrix alone. */
+static tg_model *first_only_network(void) {
+    tg_network *network = NULL;
+    assert_ok(tg_network_create(20, &network));
+    tg_network_add_input(network, "weight/first.weight", TG_F32, &TG_SHAPE(FEATURES, HIDDEN), NULL);
+    tg_network_add_input(network, "gradient/first.weight", TG_F32, &TG_SHAPE(FEATURES, HIDDEN), NULL);
+    LINES(network, "new/weight/first.weight = Sub weight/first.weight gradient/first.weight");
+    tg_network_add_output(network, "new/weight/first.weight");
+    tg_model *model = NULL;
+    assert_ok(tg_model_create(network, NULL, &model));
+    return model;
+}
+
+static double first_norm(tg_optimizer_kind kind, int32_t replicas, int32_t accumulate, bool takes_second) {
     tg_optimizer optimizer;
     training run;
     double norm = 0;
     tg_optimizer_init(&optimizer, kind);
     start(&run, &optimizer, replicas);
+    if (kind != TG_OPTIMIZER_NETWORK)
+        assert_ok(tg_model_set_trained(run.model, "second.weight", takes_second));
     run.options.measures_gradient_norm = true;
+    run.options.accumulate = accumulate;
     assert_ok(tg_executor_select(run.executor, run.model, &run.options, NULL));
     if (kind == TG_OPTIMIZER_NETWORK) {
-        set_network(&run, &optimizer);
-        assert_ok(tg_executor_set_scalars(run.executor, scalars, 2));
+        set_network(&run, &optimizer,
+                    takes_second ? momentum_network("weight/second.weight") : first_only_network());
+        if (takes_second) assert_ok(tg_executor_set_scalars(run.executor, scalars, 2));
     }
     tg_executor_watch(run.executor, keep_norm, &norm);
     assert_ok(tg_executor_train(run.executor, 1, NULL));
@@ -105,10 +122,13 @@ static double first_norm(tg_optimizer_kind kind, int32_t replicas) {
     return norm;
 }
 
-TEST(its_gradients_have_the_built_in_rules_norm) {
+TEST(the_gradients_that_it_reads_have_the_built_in_rules_norm) {
     for (int32_t replicas = 1; replicas <= 2; replicas++)
-        assert_true(fabs(first_norm(TG_OPTIMIZER_NETWORK, replicas) / first_norm(TG_OPTIMIZER_SGD, replicas) -
-                         1) < 1e-5);
+        for (int32_t accumulate = 1; accumulate <= 2; accumulate++)
+            for (int takes_second = 0; takes_second < 2; takes_second++)
+                assert_true(fabs(first_norm(TG_OPTIMIZER_NETWORK, replicas, accumulate, takes_second) /
+                                     first_norm(TG_OPTIMIZER_SGD, replicas, accumulate, takes_second) -
+                                 1) < 1e-5);
 }
 
 static void assert_refused(tg_status status, const char *cause) {
@@ -131,7 +151,7 @@ TEST(what_is_missing_or_misnamed_is_refused) {
         assert_refused(tg_executor_set_optimizer(run.executor, &optimizer), cases[i][1]);
         tg_model_destroy(optimizer.update);
     }
-    set_network(&run, &optimizer);
+    set_network(&run, &optimizer, momentum_network("weight/second.weight"));
     assert_refused(tg_executor_train(run.executor, 1, NULL), "tg_executor_set_scalars");
     training_finish(&run);
 }
@@ -139,7 +159,7 @@ TEST(what_is_missing_or_misnamed_is_refused) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(it_follows_the_built_in_rule_across_a_checkpoint),
-        cmocka_unit_test(its_gradients_have_the_built_in_rules_norm),
+        cmocka_unit_test(the_gradients_that_it_reads_have_the_built_in_rules_norm),
         cmocka_unit_test(what_is_missing_or_misnamed_is_refused),
     };
     return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
