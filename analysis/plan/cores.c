@@ -4,13 +4,11 @@
 
 #include "analysis/plan/calibration.h"
 #include "comm/mesh.h"
+#include "scheduler/pool/thresholds.h"
 #include "tegula/topology.h"
 
 /* The host's part in a step and in a call, in the time that it takes to read the clock. */
 enum { STEP_CLOCK_READS = 5, CALL_CLOCK_READS = 4 };
-/* As the pool has them: it shares no instruction below the first, and no program that gains less than the
- * second. */
-static const double SHORTEST_SHARED_SECONDS = 2e-6, SHORTEST_SHARED_PROGRAM_SECONDS = 4e-6;
 /* A shared instruction costs many hand-offs, since cores that have met then fetch each other's results. */
 static const double HANDOFFS_PER_INSTRUCTION = 16, RAGGED_END_ITEMS = 0.2;
 
@@ -54,7 +52,7 @@ static void price_on_cores(const tg_instruction *instruction, const tg_cores *co
     bool is_fed = instruction->kind == TG_INSTRUCTION_READ_STREAM && timing->item_count > 1;
     double item_seconds = timing->item_seconds * (is_fed ? 2 : 1);
     double work = item_seconds * (double)timing->item_count;
-    int64_t sharers = work >= SHORTEST_SHARED_SECONDS ? tg_clamp(timing->item_count, 1, cores->of_device) : 1;
+    int64_t sharers = work >= 2 * TG_CHUNK_SECONDS ? tg_clamp(timing->item_count, 1, cores->of_device) : 1;
     *part_for(&price->work, instruction) = work;
     *part_for(&price->time, instruction) =
         sharers == 1
@@ -86,7 +84,7 @@ tg_status tg_cores_price(const tg_compilation *compiled, const tg_instruction_si
         total +=
             sites[s].runs * timings[s].trip_count * timings[s].item_seconds * (double)timings[s].item_count;
     tg_cores used = *cores;
-    if (total * program->replica_count < SHORTEST_SHARED_PROGRAM_SECONDS) used.of_device = 1;
+    if (total * program->replica_count < TG_WORTH_SHARING_SECONDS) used.of_device = 1;
     for (int32_t s = 0; s < program->instructions.count; s++)
         if (sites[s].runs > 0)
             price_on_cores(&program->instructions.items[s], &used, &timings[s], yardsticks.handoff_seconds,

@@ -3,16 +3,14 @@
 #include <math.h>
 
 #include "base/size.h"
+#include "scheduler/pool/thresholds.h"
 
-/* Claiming a chunk costs about 10 ns, and handing one to another core about 500 ns. */
-static const double CHUNK_SECONDS = 1e-6;
 /* A lone worker cuts a node only to poll between its chunks, since MPI moves a large message only while both
  * its ends poll. */
 static const double POLL_SECONDS = 100e-6;
 /* How long merging may hold back work that another worker could have started. */
 static const double MERGE_DELAY_SECONDS = 2e-6;
-/* A graph is shared when its nodes take this much longer, in all, than scheduling each of them would. */
-static const double WORTH_SHARING_SECONDS = 4e-6;
+/* What it costs to schedule one node. */
 static const double SCHEDULING_SECONDS = 1.5e-7;
 /* The last chunk of a node is at most this fraction of a worker's share. */
 enum { CHUNKS_PER_WORKER = 64 };
@@ -67,7 +65,7 @@ static bool is_worth_sharing(const builder *b) {
     double gain = 0;
     for (int32_t i = 0; i < b->source->task_count; i++)
         gain += fmax(seconds_of(&b->source->tasks[i]) - SCHEDULING_SECONDS, 0);
-    return gain >= WORTH_SHARING_SECONDS;
+    return gain >= TG_WORTH_SHARING_SECONDS;
 }
 
 static int32_t count_chunks(const builder *b, const tg_task *task, tg_worker_span home) {
@@ -77,8 +75,8 @@ static int32_t count_chunks(const builder *b, const tg_task *task, tg_worker_spa
     if (!has_call(task) || task->poll || (is_alone && !b->replay->has_polled)) return 1;
     int64_t chunks = tg_min(task->count, tg_min((int64_t)taker_count * CHUNKS_PER_WORKER, UINT16_MAX));
     if (!b->is_literal)
-        chunks =
-            (int64_t)fmin((double)chunks, fmax(task->seconds / (is_alone ? POLL_SECONDS : CHUNK_SECONDS), 1));
+        chunks = (int64_t)fmin((double)chunks,
+                               fmax(task->seconds / (is_alone ? POLL_SECONDS : TG_CHUNK_SECONDS), 1));
     /* Whole shares of chunks start at the same items as whole shares of items would. */
     if (chunks < task->count && chunks > home_count) chunks -= chunks % home_count;
     return (int32_t)chunks;
@@ -96,7 +94,7 @@ static group group_of_one(const builder *b, int32_t place) {
     };
     alone.chunk_count = count_chunks(b, task, alone.home);
     alone.is_closed = alone.chunk_count > 1 || task->poll || b->is_literal;
-    bool is_cheaper_here = !b->is_confined && !b->is_literal && alone.seconds < CHUNK_SECONDS;
+    bool is_cheaper_here = !b->is_confined && !b->is_literal && alone.seconds < TG_CHUNK_SECONDS;
     if (!has_call(task) || is_cheaper_here)
         alone.home = (tg_worker_span){0, (int16_t)worker_count};
     else if (b->source->options.keep_at_home && alone.chunk_count == 1)
