@@ -19,6 +19,8 @@ typedef struct lookup_attributes {
     tg_signature result;
 } lookup_attributes;
 
+/* Each takes (x, indices), with ONNX's meaning. An embedding is a gather_op. */
+static const tg_op gather_op, gather_elements_op, gather_nd_op;
 static const tg_op lookup_op, packed_gather_op;
 
 static tg_lookup lookup_of(const tg_graph *graph, const tg_node *node) {
@@ -27,13 +29,13 @@ static tg_lookup lookup_of(const tg_graph *graph, const tg_node *node) {
     const tg_gather_attributes *attributes = node->attributes;
     const tg_shape *indices = tg_graph_shape(graph, node->inputs[1]);
     const int axis = attributes->axis;
-    const int depth = node->op == &tg_op_gather_nd ? (int)indices->size[indices->rank - 1] : 1;
+    const int depth = node->op == &gather_nd_op ? (int)indices->size[indices->rank - 1] : 1;
     tg_lookup form = tg_lookup_of(tg_graph_shape(graph, node->inputs[0]), axis, depth,
                                   tg_shape_count(indices), !attributes->refuses_negative);
     form.arguments.skipped_row = attributes->padding_index;
-    form.by_element = node->op == &tg_op_gather_elements;
+    form.by_element = node->op == &gather_elements_op;
     if (form.by_element) form.indices = tg_shape_around(indices, axis, axis + 1);
-    if (node->op == &tg_op_gather_nd) form.indices = tg_shape_around(indices, axis, indices->rank - 1);
+    if (node->op == &gather_nd_op) form.indices = tg_shape_around(indices, axis, indices->rank - 1);
     return form;
 }
 
@@ -45,8 +47,7 @@ static void tile(const tg_graph *graph, const tg_node *node, tg_tiling *tiling) 
     tg_lookup_cover(tiling, &form, true);
     tg_tiling_set_arguments(tiling, &form.arguments, sizeof form.arguments);
     tiling->ordered_axes = 1U << TG_LOOKUP_ROWS;
-    if (node->op->build_part)
-        tiling->divisible_axes = node->op == &tg_op_gather ? ~0U : ~(1U << TG_LOOKUP_ROWS);
+    if (node->op->build_part) tiling->divisible_axes = node->op == &gather_op ? ~0U : ~(1U << TG_LOOKUP_ROWS);
     if (form.panel)
         tiling->kernel = &tg_kernel_gather_packed;
     else
@@ -122,7 +123,7 @@ static const tg_op packed_gather_op = {.name = "gather_packed",
 /* A packed row is read one element at a time. */
 static bool prefers_packed(const tg_graph *graph, const tg_node *node) {
     const tg_lookup form = lookup_of(graph, node);
-    return node->op == &tg_op_gather && ((const tg_gather_attributes *)node->attributes)->axis == 0 &&
+    return node->op == &gather_op && ((const tg_gather_attributes *)node->attributes)->axis == 0 &&
            tg_graph_shape(graph, node->inputs[0])->rank == 2 &&
            2 * form.indices.size[1] <= form.table.size[1];
 }
@@ -235,9 +236,9 @@ static tg_outputs build_part(tg_graph *graph, const tg_part *part) {
         .build_part = build_part, .tile = tile                                                               \
     }
 
-const tg_op tg_op_gather = GATHER("gather", gather_infer);
-const tg_op tg_op_gather_elements = GATHER("gather_elements", elements_infer);
-const tg_op tg_op_gather_nd = GATHER("gather_nd", nd_infer);
+static const tg_op gather_op = GATHER("gather", gather_infer);
+static const tg_op gather_elements_op = GATHER("gather_elements", elements_infer);
+static const tg_op gather_nd_op = GATHER("gather_nd", nd_infer);
 
 /* Builders */
 
@@ -261,7 +262,7 @@ static tg_value gather(tg_graph *graph, tg_value x, tg_value indices, int64_t ax
                                              -1};
     if (attributes.axis < 0) return TG_NO_VALUE;
     const tg_value slice = gather_by_slicing(graph, x, indices, attributes.axis, refuses_negative);
-    return slice != TG_NO_VALUE ? slice : TG_APPLY(graph, &tg_op_gather, &attributes, x, indices);
+    return slice != TG_NO_VALUE ? slice : TG_APPLY(graph, &gather_op, &attributes, x, indices);
 }
 
 tg_value tg_gather(tg_graph *graph, tg_value x, tg_value indices, int64_t axis) {
@@ -282,8 +283,8 @@ static tg_value gather_elements(tg_graph *graph, tg_value x, tg_value indices, i
         reached[d] =
             d == attributes.axis || d >= shape->rank ? TG_SLICE_ALL : (tg_slice_range){0, shape->size[d], 1};
     x = tg_slice(graph, x, reached);
-    const tg_value picked = TG_APPLY(graph, &tg_op_gather_elements, &attributes, x, indices);
-    const tg_node *node = tg_graph_made_by(graph, picked, &tg_op_gather_elements);
+    const tg_value picked = TG_APPLY(graph, &gather_elements_op, &attributes, x, indices);
+    const tg_node *node = tg_graph_made_by(graph, picked, &gather_elements_op);
     if (!node) return picked;
     tg_lookup form = lookup_of(graph, node);
     indices = tg_lookup_simplify(graph, &form, indices);
@@ -302,7 +303,7 @@ tg_value tg_gather_elements_from_start(tg_graph *graph, tg_value x, tg_value ind
 tg_value tg_gather_nd(tg_graph *graph, tg_value x, tg_value indices, int64_t batch_dimensions) {
     const tg_gather_attributes attributes = {(int32_t)tg_clamp(batch_dimensions, INT32_MIN, INT32_MAX), false,
                                              -1};
-    return TG_APPLY(graph, &tg_op_gather_nd, &attributes, x, indices);
+    return TG_APPLY(graph, &gather_nd_op, &attributes, x, indices);
 }
 
 /* If the indices come straight from an integer input, notes that its values must be below `count`. */
@@ -324,7 +325,7 @@ tg_value tg_embedding(tg_graph *graph, tg_value table, tg_value indices, int64_t
                              "or -1, not %s and %" PRId64,
                              tg_shape_text(shape).text, padding_index);
     const tg_gather_attributes attributes = {0, true, padding_index};
-    const tg_value rows = TG_APPLY(graph, &tg_op_gather, &attributes, table, indices);
+    const tg_value rows = TG_APPLY(graph, &gather_op, &attributes, table, indices);
     if (rows != TG_NO_VALUE) limit_input(graph, indices, shape->size[0]);
     return rows;
 }

@@ -17,6 +17,10 @@ enum {
         1024 /* a window cannot be cut, so one of more pixels may only fit a few channels at a time */
 };
 
+/* The attributes of both are a tg_pooling. Max pooling has a second output: which of its window's taps each
+ * maximum came from, as uint8 or int32. */
+static const tg_op max_pool_op, average_pool_op;
+
 /* Shape rules */
 
 static bool check_axis(tg_graph *graph, const char *name, const tg_shape *x, const tg_pooling *pooling,
@@ -49,7 +53,7 @@ static int64_t describe(tg_graph *graph, const tg_node *node, tg_signature *out)
     const char *name = node->op->name;
     const tg_shape *x = tg_graph_shape(graph, node->inputs[0]);
     *out = tg_moved_signature(graph, node->inputs[0], x);
-    if (!tg_dtype_is_float(out->type) && !(out->type == TG_U8 && node->op == &tg_op_max_pool))
+    if (!tg_dtype_is_float(out->type) && !(out->type == TG_U8 && node->op == &max_pool_op))
         tg_graph_fail(graph, TG_UNSUPPORTED, "%s does not take %s; cast it to f32 first", name,
                       tg_dtype_name(out->type));
     if (x->rank < 3 || x->rank > TG_POOLING_MAX_RANK + 2)
@@ -205,7 +209,7 @@ static int gradient_infer(tg_graph *graph, const tg_node *node, tg_signature *ou
 
 /* Gradients go only to the maxima, so those gate them just as well, and there are several times fewer. */
 static tg_value gate_by_maxima(tg_graph *graph, const tg_node *node, tg_value rectified) {
-    const tg_node *pool = tg_graph_made_by(graph, node->inputs[1], &tg_op_max_pool);
+    const tg_node *pool = tg_graph_made_by(graph, node->inputs[1], &max_pool_op);
     if (!pool || pool->inputs[0] != rectified) return TG_NO_VALUE;
     tg_value gated = tg_gate(graph, node->inputs[0], pool->outputs[0]);
     return TG_APPLY(graph, node->op, node->attributes, gated, node->inputs[1]);
@@ -228,23 +232,23 @@ static tg_value gradient(tg_backward *backward, int input) {
     const tg_node *node = backward->node;
     const gradient_attributes attributes = {*(const tg_pooling *)node->attributes,
                                             *tg_graph_shape(graph, node->inputs[input])};
-    if (node->op == &tg_op_average_pool)
+    if (node->op == &average_pool_op)
         return TG_APPLY(graph, &average_gradient_op, &attributes, backward->of_output[0]);
     return TG_APPLY(graph, &max_gradient_op, &attributes, backward->of_output[0], node->outputs[1]);
 }
 
-const tg_op tg_op_max_pool = {.name = "max_pool",
-                              .attribute_bytes = sizeof(tg_pooling),
-                              .infer = max_infer,
-                              .gradient = gradient,
-                              .tile = tile,
-                              .function = &max_forward};
-const tg_op tg_op_average_pool = {.name = "average_pool",
+static const tg_op max_pool_op = {.name = "max_pool",
                                   .attribute_bytes = sizeof(tg_pooling),
-                                  .infer = average_infer,
+                                  .infer = max_infer,
                                   .gradient = gradient,
                                   .tile = tile,
-                                  .function = &average_forward};
+                                  .function = &max_forward};
+static const tg_op average_pool_op = {.name = "average_pool",
+                                      .attribute_bytes = sizeof(tg_pooling),
+                                      .infer = average_infer,
+                                      .gradient = gradient,
+                                      .tile = tile,
+                                      .function = &average_forward};
 
 /* Indices, from the taps that max pooling chose */
 
@@ -285,17 +289,17 @@ static const tg_op indices_op = {.name = "max_pool_indices",
 /* Builders */
 
 tg_value tg_max_pool(tg_graph *graph, tg_value x, const tg_pooling *pooling) {
-    return TG_APPLY(graph, &tg_op_max_pool, pooling, x);
+    return TG_APPLY(graph, &max_pool_op, pooling, x);
 }
 
 tg_value tg_max_pool_with_indices(tg_graph *graph, tg_value x, const tg_pooling *pooling, bool by_columns,
                                   tg_value *out_indices) {
     const index_attributes attributes = {*pooling, by_columns, *tg_graph_shape(graph, x)};
-    const tg_outputs outputs = TG_ADD(graph, &tg_op_max_pool, &attributes.pooling, x);
+    const tg_outputs outputs = TG_ADD(graph, &max_pool_op, &attributes.pooling, x);
     *out_indices = TG_APPLY(graph, &indices_op, &attributes, outputs.at[1]);
     return outputs.at[0];
 }
 
 tg_value tg_average_pool(tg_graph *graph, tg_value x, const tg_pooling *pooling) {
-    return TG_APPLY(graph, &tg_op_average_pool, pooling, x);
+    return TG_APPLY(graph, &average_pool_op, pooling, x);
 }

@@ -14,10 +14,6 @@ typedef struct tg_pooling {
     bool count_include_pad; /* an average's divisor counts the padding, though never the overhang */
 } tg_pooling;
 
-/* The attributes of both are a tg_pooling. Max pooling has a second output: which of its window's taps each
- * maximum came from, as uint8 or int32. */
-extern const tg_op tg_op_max_pool, tg_op_average_pool;
-
 /* The first maximum wins a tie, and NaN propagates. x may also be uint8. */
 tg_value tg_max_pool(tg_graph *graph, tg_value x, const tg_pooling *pooling);
 /* The indices have the result's shape. They count as ONNX's do, row-major in [batch, channels, spatial...],

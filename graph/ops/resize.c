@@ -104,11 +104,12 @@ static tg_value gradient(tg_backward *backward, int input) {
     return apply_table(graph, &gradient_op, &attributes, backward->of_output[0], &table);
 }
 
-const tg_op tg_op_resize = {.name = "resize",
-                            .attribute_bytes = sizeof(tg_resize_attributes),
-                            .infer = infer,
-                            .gradient = gradient,
-                            .tile = tile};
+/* One axis: (x, and constant tables that the builder derives from the attributes). */
+static const tg_op resize_op = {.name = "resize",
+                                .attribute_bytes = sizeof(tg_resize_attributes),
+                                .infer = infer,
+                                .gradient = gradient,
+                                .tile = tile};
 
 /* The builder */
 
@@ -118,7 +119,7 @@ static tg_value resize_axis(tg_graph *graph, tg_value x, const tg_resize_attribu
     TG_SCOPED(tg_resize_table_release) tg_resize_table table = {0};
     if (tg_graph_check(graph, tg_resize_table_make(attributes, size, &table)) &&
         !tg_resize_table_is_identity(&table, size))
-        x = apply_table(graph, &tg_op_resize, attributes, x, &table);
+        x = apply_table(graph, &resize_op, attributes, x, &table);
     return graph->status == TG_OK ? x : TG_NO_VALUE;
 }
 

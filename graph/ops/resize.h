@@ -56,9 +56,6 @@ typedef struct tg_resize_attributes {
     tg_resize_axis along;
 } tg_resize_attributes;
 
-/* One axis: (x, and constant tables that the builder derives from the attributes). */
-extern const tg_op tg_op_resize;
-
 tg_value tg_resize(tg_graph *graph, tg_value x, const tg_resize_method *method, const tg_resize_axis *axes,
                    int32_t axis_count);
 
