@@ -8,6 +8,8 @@
 #include <unistd.h>
 
 #include "base/text.h"
+#include "cli/log.h"
+#include "cli/output.h"
 #include "compiler/compile.h"
 #include "frontend/models/builtin.h"
 #include "io/datasets/dataset.h"
@@ -91,9 +93,7 @@ static void compile(tg_model *model, const tg_options *options) {
 
 /* Most of a model is checked only by compiling it. The devices are small, so that small tensors press on
  * them, and large ones do not take the fuzzer's time. */
-static void read_onnx(const char *path) {
-    tg_model *model = NULL;
-    if (tg_model_open(path, 0, &model) != TG_OK) return;
+static void compile_both_modes(tg_model *model) {
     for (int mode = TG_MODE_TRAINING; mode <= TG_MODE_INFERENCE; mode += TG_MODE_INFERENCE) {
         tg_machine_options machine;
         tg_machine_options_init(&machine);
@@ -109,7 +109,62 @@ static void read_onnx(const char *path) {
         options.head_count = 1;
         compile(model, &options);
     }
+}
+
+static void read_onnx(const char *path) {
+    tg_model *model = NULL;
+    if (tg_model_open(path, 0, &model) == TG_OK) compile_both_modes(model);
     tg_model_destroy(model);
+}
+
+/* A shape that fits the term of an equation, so that it gets past the parser. An ellipsis has up to two axes.
+ */
+static tg_shape shape_for_term(const char *term, int32_t place) {
+    tg_shape shape = {0};
+    for (int dots = 0; !strchr(",-", *term) && shape.rank < TG_MAX_RANK; term++)
+        if (*term == '.' ? dots++ < (place + 2) % 3 : *term != ' ')
+            shape.size[shape.rank++] = 1 + (uint8_t)*term % 3;
+    return shape;
+}
+
+/* The file holds an equation. Its first operand is the model's input, and the others are weights. */
+static void read_einsum(const char *path) {
+    enum { MOST_OPERANDS = 20 };
+    TG_TEMPORARY tg_text equation = {0};
+    tg_network *network = NULL;
+    if (tg_text_read(path, PATH_MAX, &equation) != TG_OK || tg_network_create(21, &network) != TG_OK) return;
+    char names[MOST_OPERANDS][2];
+    const char *inputs[MOST_OPERANDS];
+    int32_t count = 0;
+    for (const char *term = equation.bytes; term && count < MOST_OPERANDS; count++) {
+        tg_weight_options weight;
+        tg_weight_options_init(&weight);
+        inputs[count] = memcpy(names[count], (char[]){(char)('a' + count), 0}, sizeof *names);
+        weight.array = (tg_array){inputs[count], TG_F32, shape_for_term(term, count), NULL};
+        if (count == 0)
+            tg_network_add_input(network, inputs[0], TG_F32, &weight.array.shape, NULL);
+        else
+            tg_network_add_weight(network, &weight);
+        if ((term = strchr(term, ','))) term++;
+    }
+    tg_network_add_node(
+        network, &(tg_node_options){
+                     sizeof(tg_node_options), .op_type = "Einsum", .inputs = inputs, .input_count = count,
+                     .outputs = (const char *[]){"y"}, .output_count = 1,
+                     .attributes = &(tg_attribute){"equation", TG_ATTRIBUTE_TEXT, .text = equation.bytes},
+                     .attribute_count = 1});
+    tg_network_add_output(network, "y");
+    tg_model *model = NULL;
+    if (tg_model_create(network, NULL, &model) == TG_OK) compile_both_modes(model);
+    tg_model_destroy(model);
+}
+
+/* As --resume does, which cuts off the lines that came after its checkpoint. */
+static void read_log(const char *path) {
+    cli_log log;
+    cli_set_quiet(true);
+    cli_log_open(path, NULL, 4, 2, &log);
+    cli_log_close(&log);
 }
 
 static void read_schedule(const char *path) {
@@ -223,6 +278,8 @@ static const struct {
     {"runs", "input.csv", read_runs, mutate_bytes},
     {"index", "input.json", read_index, mutate_json},
     {"builtin", "input", read_builtin, mutate_bytes},
+    {"einsum", "input", read_einsum, mutate_bytes},
+    {"log", "input.jsonl", read_log, mutate_bytes},
     {"tree", "input.safetensors", read_tree, mutate_tree},
 };
 
