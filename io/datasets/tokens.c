@@ -22,6 +22,14 @@ static tg_status check_stated(tg_dtype own, tg_token_type stated) {
                    tg_dtype_name(own), tg_dtype_name(type));
 }
 
+static tg_status check_whole(int64_t stated_count, int64_t count) {
+    if (count >= stated_count) return TG_OK;
+    return tg_fail(TG_INVALID,
+                   "it is cut off: its header gives %" PRId64 " tokens, and it holds %" PRId64
+                   "; copy or download it again",
+                   stated_count, count);
+}
+
 /* Read as u16, either would be tokens that a large vocabulary has, and nothing would show the mistake. */
 static tg_status check_guess(const uint8_t *bytes, int64_t size) {
     int64_t count = tg_min(size, SAMPLE_BYTES);
@@ -53,6 +61,8 @@ static tg_status read_raw(tg_source *source, tg_token_type stated, tg_contents *
                            .data = (char *)array.data + LLMC_HEADER_BYTES};
         bytes -= LLMC_HEADER_BYTES;
         TG_TRY(check_stated(array.type, stated));
+        TG_TRY(check_whole(tg_load_integer(source->mapped, TG_U32, 2),
+                           bytes / (int64_t)tg_dtype_bytes(array.type)));
     } else if (stated == TG_TOKENS_AUTO) {
         TG_TRY(check_guess(source->mapped, bytes));
     }

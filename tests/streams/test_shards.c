@@ -183,6 +183,26 @@ TEST(tokens_that_are_larger_than_memory_are_shuffled_in_little) {
     setrlimit(RLIMIT_RSS, &usual);
 }
 
+TEST(tokens_with_a_header_must_all_be_there) {
+    const char *path = path_of("tokens", 0);
+    const uint32_t words[256 + 5] = {20240801, 7, 5, [256] = 10, 11, 12, 13, 14};
+    for (size_t missing = 0; missing < 2; missing++) {
+        FILE *file = fopen(path, "w");
+        assert_true(file && fwrite(words, sizeof words - missing * sizeof *words, 1, file) == 1 &&
+                    fclose(file) == 0);
+        tg_dataset *data = NULL;
+        assert_ok(tg_dataset_create(&data));
+        tg_status status = tg_dataset_add_tokens(data, &path, 1, TG_TOKENS_AUTO, 2);
+        if (missing) {
+            assert_fails(status, TG_INVALID, "gives 5 tokens, and it holds 4");
+        } else {
+            assert_ok(status);
+            assert_memory_equal(tg_dataset_find(data, "y")->data, &words[257], 4 * sizeof *words);
+        }
+        tg_dataset_destroy(data);
+    }
+}
+
 TEST(a_computed_order_takes_each_row_once_and_mixes_them) {
     enum { ROWS = (1 << 23) + 4321, WINDOW = 1 << 16, PARTS = 16 };
     TG_TEMPORARY bool *is_taken = TG_NEW(bool, ROWS);
@@ -243,6 +263,7 @@ int main(void) {
         cmocka_unit_test(workers_gather_large_shards_and_a_changed_one_is_never_used),
         cmocka_unit_test(a_bad_value_is_named_with_its_shard_and_its_row_there),
         cmocka_unit_test(tokens_that_are_larger_than_memory_are_shuffled_in_little),
+        cmocka_unit_test(tokens_with_a_header_must_all_be_there),
         cmocka_unit_test(a_computed_order_takes_each_row_once_and_mixes_them),
         cmocka_unit_test(a_run_that_began_with_a_table_keeps_its_order),
         cmocka_unit_test(every_failed_allocation_is_reported),
