@@ -51,6 +51,19 @@ def test_tensor_locations_offload(kind, tmp_path):
         follow(*wide_classifier(), options, steps=1)
 
 
+def test_tensor_locations_are_saved_and_fixed_by_compiling(tmp_path):
+    model, batch = wide_classifier()
+    options = poptorch.Options()
+    options.TensorLocations.setOptimizerLocation(off_chip())
+    trainer = poptorch.trainingModel(model, options)
+    trainer(*batch)
+    trainer.save(tmp_path / "saved")
+    assert poptorch.load(tmp_path / "saved").options.TensorLocations.off_chip == {"optimizer"}
+    trainer.options.TensorLocations.setWeightLocation(off_chip())
+    with pytest.raises(tegula.InvalidError, match="off_chip has changed"):
+        trainer(*batch)
+
+
 def test_tensor_locations_shard_weights_to_fit():
     def train(is_sharded):
         torch.manual_seed(0)

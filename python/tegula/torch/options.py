@@ -30,7 +30,7 @@ from tegula.torch.enums import ReductionType as ReductionType
 from tegula.torch.errors import ConfigFileError as ConfigFileError
 
 GRADIENT = "Gradient___"
-GROUPS = "Training", "Precision", "Distributed"  # those that hold settings
+GROUPS = "Training", "Precision", "Distributed", "TensorLocations"  # those that hold settings
 
 
 class Options(Settings):
