@@ -85,6 +85,13 @@ def test_verify_finds_nothing_in_a_sound_model_and_leaves_it_as_it_was():
     assert not poptorch.verify(WithLoss(encoder, lambda y, _: poptorch.identity_loss(y[0], "none")), *batch)
 
 
+def test_verify_compares_both_parts_of_a_complex_output():
+    x = torch.randn(4, 16, generator=torch.Generator().manual_seed(0))
+    assert not poptorch.verify(Function(torch.fft.fft), x)
+    [found] = poptorch.verify(Function(lambda x: torch.complex(x, x + poptorch.isRunningOnIpu())), x)
+    assert found.error == pytest.approx(1)
+
+
 def test_verify_names_each_tensor_that_differs(caplog):
     def steeper(x):
         return 2 * x - x.detach() if poptorch.isRunningOnIpu() else x

@@ -62,6 +62,10 @@ def _buffers(model: nn.Module) -> dict[str, Tensor]:
     return {name: x.detach().clone() for name, x in model.named_buffers() if not is_sparse(x)}
 
 
+def _as_reals(tensor: Tensor | None) -> Tensor | None:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor is not None and tensor.is_complex() else tensor
+
+
 def _largest(tensor: Tensor) -> float:
     return float(tensor.detach().double().nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0.0
 
@@ -147,7 +151,7 @@ def _compare(
     for kind, expected in theirs.items():
         floor = _NOISE * max(map(_largest, expected.values()), default=0) if kind == "gradient" else 0
         for name in expected | ours[kind]:
-            got, wanted = ours[kind].get(name), expected.get(name)
+            got, wanted = _as_reals(ours[kind].get(name)), _as_reals(expected.get(name))
             if kind == "gradient":  # none is the same as zeros
                 got, wanted = (
                     torch.zeros_like(b) if a is None else a for a, b in ((got, wanted), (wanted, got))
