@@ -168,6 +168,11 @@ def test_functions_of_two_reals():
     check(on(BINARY, *pairs(FEWER_REALS)))
 
 
+def test_rms_norm_has_the_default_epsilon_of_its_type():
+    x = 1e-4 * torch.arange(6.0).view(2, 3)
+    check(on({"f32": lambda x: F.rms_norm(x, [3]), "f64": lambda x: F.rms_norm(x.double(), [3]).float()}, x))
+
+
 def test_reductions_of_ties_zeros_and_masks():
     draw = random.Random(0)
     rows = [[number] * 3 for number in (0, 0.1, 300, -1e-6)]

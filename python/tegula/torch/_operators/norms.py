@@ -130,7 +130,8 @@ def layer_norm(
 def rms_norm(
     b: Builder, x: Operand, shape: Sequence[int], weight: Operand | None, epsilon: float | None
 ) -> str:
-    epsilon = torch.finfo(torch.float32).eps if epsilon is None else float(epsilon)
+    usual = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    epsilon = usual if epsilon is None else float(epsilon)
     weight = b.cast(_affine(b, weight, None, shape)[0])
     return b.op("RMSNormalization", x, weight, axis=-len(shape), epsilon=epsilon)
 
