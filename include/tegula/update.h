@@ -5,8 +5,8 @@
  *   weight/NAME                   a parameter that is trained
  *   gradient/NAME                 its gradient over the whole step, unscaled and clipped
  *   lookups/NAME                  for each element of a table, how often the step has looked up its row
- *   slot/SLOT/NAME                a slot that is kept for the parameter. It has any shape, and starts as
- * zeros scalar/INDEX                  one of the numbers below, with no axes
+ *   slot/SLOT/NAME                a slot that is kept for the parameter, of any shape. It starts as zeros
+ *   scalar/INDEX                  one of the numbers below, with no axes
  *
  *   output                        is
  *   new/weight/NAME               what the parameter becomes. One that has no such output stays as it is

@@ -72,10 +72,7 @@ static tg_status migrate_from_1(tg_checkpoint *checkpoint) {
 }
 
 const char *tg_checkpoint_metadata(const tg_checkpoint *checkpoint, const char *key) {
-    for (int32_t i = 0; checkpoint && key && i < checkpoint->contents.metadata.count; i++)
-        if (strcmp(checkpoint->contents.metadata.items[i].key, key) == 0)
-            return checkpoint->contents.metadata.items[i].value;
-    return NULL;
+    return checkpoint && key ? tg_contents_metadata(&checkpoint->contents, key) : NULL;
 }
 
 /* The share of one of `count` slices. The file may be larger than a rank's memory, so it keeps only a piece

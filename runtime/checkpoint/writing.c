@@ -330,7 +330,7 @@ static const tg_device_copy *shared_copy_of(const tg_image_source *source) {
     return copy && copy->devices.mesh.ranks ? copy : NULL;
 }
 
-/* Of what the dealing depends on. It is never 0. */
+/* Of what assign_tensors depends on. It is never 0. */
 static uint64_t hash_layout(const tg_image *image) {
     uint32_t hash = 0;
     for (int32_t i = 0; i < image->arrays.count; i++) {
@@ -371,7 +371,7 @@ static tg_status find_writers(tg_writing *self, tg_ranks *ranks, int32_t leader,
 /* Each tensor goes to the writer that has the fewest bytes so far, among those that hold its device if any
  * do.
  */
-static tg_status deal_tensors(tg_writing *self) {
+static tg_status assign_tensors(tg_writing *self) {
     TG_TEMPORARY int64_t *loads = TG_NEW(int64_t, self->writer_count);
     if (!loads) return TG_NO_MEMORY;
     for (int32_t i = 0; i < self->image.arrays.count; i++) {
@@ -410,7 +410,7 @@ static tg_status start(tg_writing *self, const tg_write_request *request, tg_ran
     self->leads = leader == tg_ranks_rank(ranks);
     tg_status status = prepare(self, request, saver_count);
     TG_TRY(ranks ? find_writers(self, ranks, leader, status) : status);
-    status = deal_tensors(self);
+    status = assign_tensors(self);
     bool takes_snapshot = request->may_go_on && snapshot_fits(self, request->executor);
     *goes_on = ranks ? request->may_go_on : takes_snapshot;
     TG_TRY(agree(ranks, status, goes_on));

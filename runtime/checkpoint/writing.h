@@ -1,7 +1,7 @@
 /* Writing an image to its file, by one process or by all the ranks that save it together.
  *
- * The first saver leads: it makes the temporary file and its header. The tensors are dealt to the savers that
- * can open that file, and each gathers its own and writes them at their places. It then syncs them, and
+ * The first saver leads: it makes the temporary file and its header. The tensors are assigned to the savers
+ * that can open that file, and each gathers its own and writes them at their places. It then syncs them, and
  * leaves a receipt behind the file's end. Once the leader has read every receipt it completes the checksum,
  * and gives the file its name. No message passes after the gathering, so the rest may run on threads beside
  * the training: from a snapshot, or where ranks should not hold one, from the system's page cache. */

@@ -1,6 +1,5 @@
 """Drives headless Chromium over its DevTools pipe, on local files."""
 
-import base64
 import json
 import os
 import select
@@ -136,10 +135,3 @@ class Browser:
         point = self.point_in(selector)
         for kind in ("mousePressed", "mouseReleased"):
             self.mouse(kind, point, button="left", clickCount=1)
-
-    def screenshot(self, path, height=None):
-        """Of the whole page, or of its top."""
-        size = self.call("Page.getLayoutMetrics")["cssContentSize"]
-        clip = {"x": 0, "y": 0, "width": size["width"], "height": height or size["height"], "scale": 1}
-        answer = self.call("Page.captureScreenshot", clip=clip, captureBeyondViewport=True)
-        path.write_bytes(base64.b64decode(answer["data"]))

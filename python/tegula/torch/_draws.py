@@ -65,9 +65,8 @@ class _Draws(TorchFunctionMode):
         if function is F.rrelu:
             return self._rrelu(*args, **kwargs)
         if place := _RATE_PLACES.get(function):
-            place += place == 5 and isinstance(
-                args[3], list
-            )  # a packed sequence comes with its batches' sizes
+            # A packed sequence comes with its batches' sizes.
+            place += place == 5 and isinstance(args[3], list)
             if "dropout_p" in kwargs:
                 kwargs["dropout_p"] = 0.0
             elif len(args) > place:

@@ -84,15 +84,13 @@ class _Watched:
                 return function(*args, **(kwargs or {}))
         _use(pytree.tree_leaves((args, kwargs)))
         if function is Tensor.detach and sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
-            return torch.Tensor._make_subclass(
-                type(args[0]), args[0].detach()
-            )  # it insists on the same class
+            # It insists on the same class.
+            return torch.Tensor._make_subclass(type(args[0]), args[0].detach())
         return function(*args, **(kwargs or {}))
 
     def __hash__(self) -> int:
-        if (
-            sys._getframe(1).f_globals.get("__name__") == "torch.jit._trace"
-        ):  # whose graph would name this file
+        # A trace's graph would otherwise name this file.
+        if sys._getframe(1).f_globals.get("__name__") == "torch.jit._trace":
             _use([self])
         return id(self)
 

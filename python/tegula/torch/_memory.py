@@ -19,9 +19,8 @@ from tegula.errors import UnsupportedError
 from tegula.torch._watch import span
 
 SMALL = 64 * 1024  # bytes, which are compared in about a microsecond
-_LARGE = (
-    16 * 2**20
-)  # bytes, whose download at each step costs more than one search of the collector's objects
+# Bytes, whose download at each step costs more than one search of the collector's objects.
+_LARGE = 16 * 2**20
 _OLDEST = 2  # of the collector's generations
 _PLAIN = {id(Tensor), id(nn.Parameter)}
 _BUFFERS = bytearray, array.array

@@ -92,9 +92,8 @@ def hypotenuse(x: Tensor, y: Tensor) -> Tensor:
     length = longer * (1 + (shorter / longer).square()).sqrt().masked_fill(longer == 0, 0)
     length = length.masked_fill(x.isinf() | y.isinf(), math.inf)
     divisor = length.masked_fill(length == 0, 1)
-    return with_gradients([length], [x, y], lambda gradient: [gradient * (side / divisor) for side in sides])[
-        0
-    ]
+    [result] = with_gradients([length], [x, y], lambda g: [g * (side / divisor) for side in sides])
+    return result
 
 
 @rule("angle")

@@ -65,9 +65,8 @@ class Memory:
         self.homes = {id(lease.home) for lease in leases.values()}
         self._state = {id(x): parameter for x, parameter in state}
         self._scalars: dict[Hashable, View] = {}
-        self._by_storage: dict[
-            int, list[tuple[int, Buffer]]
-        ] = {}  # each with the offset of its first element
+        # Each buffer with the offset of its first element.
+        self._by_storage: dict[int, list[tuple[int, Buffer]]] = {}
         self.views: dict[int, View] = {}  # of the weights and the homes, by their ids
         with torch._C.DisableTorchFunction():
             # The state's tensors of one element, such as counts of steps, while they are the host's.

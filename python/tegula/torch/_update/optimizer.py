@@ -50,9 +50,8 @@ class TracedOptimizer:
 
     def _network(self, tape: Tape, name: str) -> NetworkModel:
         key = tape.key
-        if (
-            self._networks and key == (last := next(reversed(self._networks.items())))[0]
-        ):  # quicker than hashing
+        # Comparing with the last is quicker than hashing.
+        if self._networks and key == (last := next(reversed(self._networks.items())))[0]:
             return last[1]
         if (network := self._networks.pop(key, None)) is None:
             network = tape.to_network(f"the step of {name}")

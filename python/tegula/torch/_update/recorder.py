@@ -92,9 +92,8 @@ class Recorder(TorchFunctionMode):
     ) -> None:
         flat = (*args, *keywords.values())
         key, known = self._key(function, flat, keywords)
-        if key is None or (
-            "pow" in call.name and float in map(type, flat)
-        ):  # which is not fed at every value
+        # An exponent is not fed at every value.
+        if key is None or ("pow" in call.name and float in map(type, flat)):
             return
         for fed in (float,), (float, int):
             places = [i for i, x in enumerate(flat) if known[i] or type(x) in fed]

@@ -45,9 +45,8 @@ class Tape:
     def __init__(self) -> None:
         self.numbers: dict[Buffer, int] = {}
         self.scalars: list[float] = []
-        self._entries: list[
-            tuple[Call, tuple[tuple[int, Form, int], ...], int]
-        ] = []  # with the first result's number
+        # Each call with its operands, and its first result's number.
+        self._entries: list[tuple[Call, tuple[tuple[int, Form, int], ...], int]] = []
         self._outputs: list[tuple[str, int]] = []
         self._inputs: dict[Hashable, str] = {}
 
