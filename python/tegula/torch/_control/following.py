@@ -276,7 +276,7 @@ def _deciding(plain: Callable[[Any], bool]) -> Callable[[Any], bool]:
 def _truncated(number: Any) -> int:
     following = _active.get()
     whole = following.whole_part(number) if following and is_from_values(number) else None
-    return int(math.trunc(number)) if whole is None else whole
+    return int(math.trunc(number)) if whole is None else whole  # noqa: RUF046 (it may be a SymInt)
 
 
 def _iterating(plain: Callable[[Tensor], Iterator[Tensor]]) -> Callable[[Tensor], Iterator[Tensor]]:
