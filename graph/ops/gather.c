@@ -19,8 +19,8 @@ typedef struct lookup_attributes {
     tg_signature result;
 } lookup_attributes;
 
-/* Each takes (x, indices), with ONNX's meaning. An embedding is a gather_op. */
-static const tg_op gather_op, gather_elements_op, gather_nd_op;
+/* Both take (x, indices), with ONNX's meaning. */
+static const tg_op gather_elements_op, gather_nd_op;
 static const tg_op lookup_op, packed_gather_op;
 
 static tg_lookup lookup_of(const tg_graph *graph, const tg_node *node) {
@@ -47,7 +47,8 @@ static void tile(const tg_graph *graph, const tg_node *node, tg_tiling *tiling) 
     tg_lookup_cover(tiling, &form, true);
     tg_tiling_set_arguments(tiling, &form.arguments, sizeof form.arguments);
     tiling->ordered_axes = 1U << TG_LOOKUP_ROWS;
-    if (node->op->build_part) tiling->divisible_axes = node->op == &gather_op ? ~0U : ~(1U << TG_LOOKUP_ROWS);
+    if (node->op->build_part)
+        tiling->divisible_axes = node->op == &tg_op_gather ? ~0U : ~(1U << TG_LOOKUP_ROWS);
     if (form.panel)
         tiling->kernel = &tg_kernel_gather_packed;
     else
@@ -123,7 +124,7 @@ static const tg_op packed_gather_op = {.name = "gather_packed",
 /* A packed row is read one element at a time. */
 static bool prefers_packed(const tg_graph *graph, const tg_node *node) {
     const tg_lookup form = lookup_of(graph, node);
-    return node->op == &gather_op && ((const tg_gather_attributes *)node->attributes)->axis == 0 &&
+    return node->op == &tg_op_gather && ((const tg_gather_attributes *)node->attributes)->axis == 0 &&
            tg_graph_shape(graph, node->inputs[0])->rank == 2 &&
            2 * form.indices.size[1] <= form.table.size[1];
 }
@@ -236,7 +237,7 @@ static tg_outputs build_part(tg_graph *graph, const tg_part *part) {
         .build_part = build_part, .tile = tile                                                               \
     }
 
-static const tg_op gather_op = GATHER("gather", gather_infer);
+const tg_op tg_op_gather = GATHER("gather", gather_infer);
 static const tg_op gather_elements_op = GATHER("gather_elements", elements_infer);
 static const tg_op gather_nd_op = GATHER("gather_nd", nd_infer);
 
@@ -262,7 +263,7 @@ static tg_value gather(tg_graph *graph, tg_value x, tg_value indices, int64_t ax
                                              -1};
     if (attributes.axis < 0) return TG_NO_VALUE;
     const tg_value slice = gather_by_slicing(graph, x, indices, attributes.axis, refuses_negative);
-    return slice != TG_NO_VALUE ? slice : TG_APPLY(graph, &gather_op, &attributes, x, indices);
+    return slice != TG_NO_VALUE ? slice : TG_APPLY(graph, &tg_op_gather, &attributes, x, indices);
 }
 
 tg_value tg_gather(tg_graph *graph, tg_value x, tg_value indices, int64_t axis) {
@@ -325,7 +326,7 @@ tg_value tg_embedding(tg_graph *graph, tg_value table, tg_value indices, int64_t
                              "or -1, not %s and %" PRId64,
                              tg_shape_text(shape).text, padding_index);
     const tg_gather_attributes attributes = {0, true, padding_index};
-    const tg_value rows = TG_APPLY(graph, &gather_op, &attributes, table, indices);
+    const tg_value rows = TG_APPLY(graph, &tg_op_gather, &attributes, table, indices);
     if (rows != TG_NO_VALUE) limit_input(graph, indices, shape->size[0]);
     return rows;
 }

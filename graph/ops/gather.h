@@ -11,6 +11,8 @@ typedef struct tg_gather_attributes {
     int64_t padding_index; /* the row that gets no gradient, or -1 */
 } tg_gather_attributes;
 
+extern const tg_op tg_op_gather; /* (x, indices), with ONNX's meaning. An embedding is one. */
+
 tg_value tg_gather(tg_graph *graph, tg_value x, tg_value indices, int64_t axis);
 tg_value tg_gather_elements(tg_graph *graph, tg_value x, tg_value indices, int64_t axis);
 tg_value tg_gather_nd(tg_graph *graph, tg_value x, tg_value indices, int64_t batch_dimensions);
