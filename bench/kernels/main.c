@@ -89,7 +89,9 @@ static void add_linear_jobs(bench *b, layer_block block, bool streamed) {
         j->w = tg_view_dense(b->weights, TG_F32,
                              &TG_SHAPE(tg_ceil_div(block.outputs, width), block.inputs, width));
         const tg_view *operands[PASS_COUNT][TG_MATMUL_EPILOGUE + 1] = {
-            {&j->x, &j->w, &j->y, NULL, &j->bias}, {&j->y, &j->w, &j->x}, {&j->x, &j->y, &j->w}};
+            {&j->x, &j->w, &j->y, [TG_MATMUL_EPILOGUE + TG_EPILOGUE_BIAS] = &j->bias},
+            {&j->y, &j->w, &j->x},
+            {&j->x, &j->y, &j->w}};
         memcpy(j->operands, operands[which], sizeof operands[which]);
         j->arguments = arguments[which];
         j->arguments.copy_a =
