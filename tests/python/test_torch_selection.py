@@ -335,7 +335,15 @@ def with_a_described_failure(m, h, _mask, labels):
 
 
 @pytest.mark.parametrize(
-    ("function", "cause"), [(with_a_spare_expert, "index 4"), (with_a_described_failure, "bad labels")]
+    ("function", "cause"),
+    [
+        (with_a_spare_expert, "index 4"),
+        pytest.param(
+            with_a_described_failure,
+            "bad labels",
+            marks=pytest.mark.skipif(torch.__version__ < "2.10", reason="it indexes a selection"),
+        ),
+    ],
 )
 def test_a_block_that_can_only_fail_raises_when_it_runs(function, cause):
     executor = follow_batches(Selecting(function), given := batches(0.5, 0.5))

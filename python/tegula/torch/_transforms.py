@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tegula.errors import UnsupportedError
 from tegula.torch._tensors import leaves_of, mapped
 
 aten = torch.ops.aten
@@ -37,6 +38,9 @@ class BelowTransforms(TorchDispatchMode):
         self._statistics: dict[int, Tensor] = {}  # by identity, with their views and copies
 
     def run(self, record: Record, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        sizes = (size for x in leaves_of(args) if isinstance(x, Tensor) for size in x.shape)
+        if any(isinstance(size, torch.SymInt) for size in sizes):  # on which some of the formulas crash
+            raise UnsupportedError("a transform of torch.func needs sizes that do not depend on values")
         self._record = record
         try:
             with self:
