@@ -325,6 +325,15 @@ def grown(m, h):
     return h
 
 
+def halved_after_use(name):
+    def middle(m, h):
+        y = (layer := getattr(m, name))(h)
+        layer.weight.data.mul_(0.5)
+        return y
+
+    return middle
+
+
 def renewed(m, h):
     m.inner._parameters["weight"] = m.inner.weight.detach() / 2
     return m.inner(h)
@@ -338,6 +347,8 @@ def renewed(m, h):
         (lambda _m, h: torch.manual_seed(0) and F.dropout(h), None, r"generator at .*autograd.py:\d+"),
         (hooked_view, None, "clone it"),
         (grown, None, "'centre' another shape"),
+        (halved_after_use("inner"), None, "'inner.weight' at .* after its use"),
+        (halved_after_use("teacher"), None, "'teacher.weight' at .* after its use"),
         (renewed, None, "'inner.weight', which is trained"),
         (lambda m, h: h * m.norm.num_batches_tracked, None, "only counts"),
         (lambda _m, h: h.sum().backward() or h, None, "calls backward"),

@@ -128,7 +128,7 @@ class Graph(nn.Linear):
     def forward(self, x, given, edges):
         h = torch.sparse.mm(self.buffer, super().forward(x)).tanh() + (x.T @ self.plain.t()).T
         built = torch.sparse_coo_tensor(edges, h[edges[0], 0], (6, 6)).coalesce()
-        return (torch.spmm(given, h) + torch.sparse.mm(built, h)).square().mean()
+        return (torch.spmm(given, h) + torch.sparse.mm(built, h) + (h @ h.T / 9 - built) @ h).square().mean()
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")

@@ -242,3 +242,15 @@ def pulled_back(network, x):
 )
 def test_transforms_of_functions(loss):
     follow(lambda: nn.Sequential(nn.Linear(3, 8), nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 1)), loss, [3])
+
+
+def test_per_sample_gradients_of_convolutions():
+    def make():
+        return nn.Sequential(nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.ReLU(inplace=True), nn.MaxPool2d(2))
+
+    follow(make, per_sample_gradients, [1, 2, 6, 6])
+
+
+def test_a_transform_of_a_recurrent_layer_is_refused():
+    with pytest.raises(tegula.UnsupportedError, match="recurrent layer"):
+        follow(lambda: nn.GRU(3, 3), lambda gru, x: torch.func.grad(lambda q: gru(q)[0].sum())(x).sum(), [3])

@@ -341,3 +341,23 @@ def test_what_cannot_be_followed_is_refused_with_its_line(hook, cause):
 def test_an_optimiser_that_needs_a_closure_is_refused():
     with pytest.raises(tegula.UnsupportedError, match=r"LBFGS.*torch\.compile"):
         poptorch.trainingModel(model := Mixed(), optimizer=optim.LBFGS(model.parameters()))
+
+
+class Whitening(optim.Optimizer):
+    """Like timm's Muon it multiplies into memory that holds anything, and like Kron it compiles a helper."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.05})
+        self.whiten = torch.compile(lambda square, x: x - square @ x / 2, backend="eager", fullgraph=True)
+
+    @torch.no_grad()
+    def step(self):
+        for x in self.param_groups[0]["params"]:
+            if x.grad is not None and x.ndim == 2:
+                square = torch.full((len(x), len(x)), torch.nan)
+                torch.addmm(square, x.grad, x.grad.T, beta=0.0, out=square)
+                x.sub_(self.whiten(square, x.grad), alpha=self.param_groups[0]["lr"])
+
+
+def test_a_step_with_scratch_memory_and_a_compiled_helper():
+    Pair(lambda model: Whitening(model.parameters())).train().compare()

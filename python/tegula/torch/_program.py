@@ -21,6 +21,7 @@ from tegula.torch._loss import Heads, Labels, find_losses
 from tegula.torch._means import Shares, StepInput, find_means
 from tegula.torch._operators.complex import as_reals
 from tegula.torch._origins import lost_gradient
+from tegula.torch._overwrites import refuse_late_writes
 from tegula.torch._symbols import Shape, Sizes
 from tegula.torch._tracer import RESULT
 from tegula.torch._translate import Translation
@@ -253,6 +254,11 @@ def translate(
             f"a branch or a Python number depends on '{name}', which forward changes; use torch.where, or if "
             "it changes only once, call the model in PyTorch first"
         )
+    if changes and purpose.trains:
+        names = (name for name, _source in sources)
+        placeholders = dict(zip(names, capture.graph.find_nodes(op="placeholder"), strict=True))
+        changed = {name: placeholders[name] for name in changes}
+        refuse_late_writes(capture.graph, changed, [placeholders[name] for name in purpose.trained])
     for name, value in builder.cached.items():
         if builder.graph.needed_by([value.name]) & (purpose.trained | changes.keys()):
             raise UnsupportedError(

@@ -14,12 +14,13 @@ from tegula.torch._tensors import is_sparse, leaves_of
 
 _PRODUCTS = {torch.sparse.mm, torch.spmm, torch.mm, torch.mv, torch.matmul}
 _PRODUCTS |= {Tensor.mm, Tensor.mv, Tensor.matmul, Tensor.__matmul__}
+_SUMS = {torch.add, torch.sub, Tensor.add, Tensor.add_, Tensor.sub, Tensor.sub_}
 
 
 def _refusal(name: str) -> UnsupportedError:
     return UnsupportedError(
-        f"Tegula lacks {name} of a sparse tensor, and has only a matrix's products with dense tensors; call "
-        'to_dense, or use torch.compile(model, backend="tegula")'
+        f"Tegula lacks {name} of a sparse tensor, and has only a matrix's products and sums with dense "
+        'tensors; call to_dense, or use torch.compile(model, backend="tegula")'
     )
 
 
@@ -36,7 +37,7 @@ class Entries:
 
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _product(function, args, kwargs)
+        return _with_dense(function, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name) if name.startswith("__") or not hasattr(Tensor, name) else _refusal(name)
@@ -85,7 +86,9 @@ def _entries(x: Any) -> Any:
         return Entries(rows.clone(), columns.clone(), listed.values().clone(), x.shape)
 
 
-def _product(function: Any, args: Any, kwargs: Any) -> Tensor:
+def _with_dense(function: Any, args: Any, kwargs: Any) -> Tensor:
+    if function in _SUMS and len(args) == 2 and isinstance(args[0], Tensor) and not is_sparse(args[0]):
+        return function(args[0], _entries(args[1]).to_dense(), **kwargs or {})
     if function not in _PRODUCTS or kwargs or len(args) != 2:
         raise _refusal(getattr(function, "__name__", "this function"))
     left, right = map(_entries, args)
@@ -105,6 +108,6 @@ class SparseMatrices(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         is_in_place = "out" in kwargs or (name.endswith("_") and not name.endswith("__"))
         if not all(map(is_sparse, operands)) or is_in_place:
-            return _product(function, args, kwargs)
+            return _with_dense(function, args, kwargs)
         with outside_capture():
             return function(*args, **kwargs)

@@ -15,7 +15,7 @@ aten = torch.ops.aten
 # Takes an operator, its arguments and its keywords, and gives its result.
 Record = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
-_NORMS = aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm, aten._native_batch_norm_legit
+_NORMS = aten.native_layer_norm, aten.native_batch_norm, aten._native_batch_norm_legit
 _COPIES = aten.clone.default, aten._unsafe_view.default
 
 
@@ -29,8 +29,8 @@ class BelowTransforms(TorchDispatchMode):
     """The tracer comes before the transforms, whose tensors are wrappers. This mode comes after them, and has
     it record the operators that they turn a call into.
 
-    Some of their formulas compute with a norm's statistics, which for autograd are constants. Only the norm's
-    own backward operator has a gradient that allows for them."""
+    Some of their formulas compute with a layer or batch norm's statistics, which for autograd are constants.
+    Only the norm's own backward operator has a gradient that allows for them."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,6 +38,10 @@ class BelowTransforms(TorchDispatchMode):
         self._statistics: dict[int, Tensor] = {}  # by identity, with their views and copies
 
     def run(self, record: Record, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op.namespace == "tegula" and has_wrappers(args):
+            raise UnsupportedError(
+                "torch.func cannot pass through a recurrent layer or a marker; use autograd.grad"
+            )
         sizes = (size for x in leaves_of(args) if isinstance(x, Tensor) for size in x.shape)
         if any(isinstance(size, torch.SymInt) for size in sizes):  # on which some of the formulas crash
             raise UnsupportedError("a transform of torch.func needs sizes that do not depend on values")

@@ -22,9 +22,14 @@ def _times(x: Tensor, factor: Tensor | None) -> Tensor:
 
 
 def _multiply_add(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
-    return lambda x, a, b, beta=None, alpha=None: (
-        _times(x, beta) + _times(product(a.float(), b.float()), alpha)
-    )
+    def compute(
+        x: Tensor, a: Tensor, b: Tensor, beta: Tensor | None = None, alpha: Tensor | None = None
+    ) -> Tensor:
+        """A `beta` of zero leaves `x` unread, which may then be memory that was never written."""
+        first = x.float() if beta is None else _times(x, beta).masked_fill(beta == 0, 0)
+        return first + _times(product(a.float(), b.float()), alpha)
+
+    return compute
 
 
 # PyTorch's own take only plain numbers for their factors. Like them, these round once.

@@ -76,7 +76,12 @@ class Recording:
         self._snapshot = _Snapshot(self._optimizers, slots)
         self.tape = self._memory.tape
         try:
-            with recording_step(), substituting(self._memory, self._optimizers), Recorder(self._memory):
+            with (
+                torch.compiler.set_stance("force_eager"),  # a step may compile its own helpers
+                recording_step(),
+                substituting(self._memory, self._optimizers),
+                Recorder(self._memory),
+            ):
                 optimizer.step()
             self._memory.gradients.clear()
             with torch._C.DisableTorchFunctionSubclass():
