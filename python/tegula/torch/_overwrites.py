@@ -46,7 +46,9 @@ def _keeps(node: fx.Node, weight: Geometry, differentiated: set[fx.Node]) -> boo
     """Of several operands, each is kept for the gradients of the others."""
     op: Any = node.target
     operands = node.all_input_nodes
-    if getattr(op, "namespace", "") != "aten" or op.is_view or op.overloadpacket in _KEEPS_NOTHING:
+    if getattr(op, "namespace", "") != "aten" or node.meta.get(WITHOUT_GRADIENTS):
+        return False
+    if op.is_view or op.overloadpacket in _KEEPS_NOTHING:
         return False
     others = [x for x in operands if not shares_memory(x.meta[RESULT], weight)]
     return len(others) < len(operands) and (not others or not differentiated.isdisjoint(others))
