@@ -120,7 +120,7 @@ static void amx_gemm(const tg_brgemm *gemm) {
     TILE_RELEASE();
     if (!gemm->epilogue) return;
     tg_brgemm rest = *gemm;
-    rest.k = rest.prefetch_count = 0;
+    rest.k = rest.prefetch_count = rest.stream_count = 0;
     rest.accumulate = true;
     tg_brgemm_run(&rest);
 }

@@ -9,8 +9,8 @@
  * and row pointers the general ones. */
 // clang-format off
 #if defined(TG_PAIRS_F32)
-#define FAMILIES(X)        X(PAIRED,        4, 4, UNIT_K_STRIDE, DENSE_B)
-#define LISTED_FAMILIES(X) X(PAIRED_LISTED, 4, 4, UNIT_K_STRIDE, DENSE_B)
+#define FAMILIES(X)        X(PAIRED,        5, 4, UNIT_K_STRIDE, DENSE_B)
+#define LISTED_FAMILIES(X) X(PAIRED_LISTED, 5, 4, UNIT_K_STRIDE, DENSE_B)
 #elif defined(TG_PAIRS_WINOGRAD)
 #define FAMILIES(X)                                      \
     X(WINOGRAD_FOUR,  5,  4, UNIT_K_STRIDE,   DENSE_B)   \
@@ -85,7 +85,7 @@
 // clang-format on
 
 #define DEFINE_BLOCK(rows, name, ...)                                                                        \
-    static void block_##name##_##rows(const tg_brgemm *gemm, const block_place *place) {                     \
+    static void block_##name##_##rows(const tg_brgemm *gemm, block_place *place) {                           \
         compute_block((block_form){rows, __VA_ARGS__}, gemm, place);                                         \
     }
 #define DEFINE_FAMILY(name, tallest, ...) UP_TO_##tallest(DEFINE_BLOCK, name, __VA_ARGS__, false)
@@ -95,7 +95,7 @@ LISTED_FAMILIES(DEFINE_LISTED)
 
 typedef struct block_family {
     block_form tallest;
-    void (*by_height[MAX_ROWS])(const tg_brgemm *gemm, const block_place *place);
+    void (*by_height[MAX_ROWS])(const tg_brgemm *gemm, block_place *place);
 } block_family;
 
 #define LIST_BLOCK(rows, name) block_##name##_##rows,
@@ -127,6 +127,8 @@ static int64_t next_height(int64_t rows_left, int64_t tallest) {
     if (rows_left <= 2 * tallest) return (rows_left + 1) / 2;
     return tg_min(tallest, (rows_left + 2) / 3);
 }
+
+enum { LINE_FLOATS = TG_CACHE_LINE / sizeof(float) };
 
 /* Deals regions out to register blocks, each of which can prefetch along one straight line: `per_line`
  * blocks in turn take a piece of each of `lines` lines. */
@@ -185,6 +187,21 @@ TG_INLINE void deal_prefetch(prefetch_plan *plan, const tg_brgemm *gemm, block_p
     plan->lines--;
 }
 
+/* A block fetches as many rows as it has, two blocks further on. A piece that straddles cache lines shares
+ * its first with the columns before it. */
+TG_INLINE void aim_streams(const tg_brgemm *gemm, block_place *place, int64_t lead, int64_t height) {
+    const bool is_next = place->row + lead >= gemm->m;
+    const int64_t index = place->row + lead - (is_next ? gemm->m : 0);
+    const int64_t row = gemm->rows ? gemm->rows[index] : index;
+    for (int i = 0; i < gemm->stream_count; i++) {
+        const tg_stream *stream = &gemm->streams[i];
+        const int64_t last_of_line = row * stream->stride + (is_next ? stream->next : 0) + LINE_FLOATS - 1;
+        place->streams[i] = (stream_cursor){(uintptr_t)stream->data + (uintptr_t)last_of_line * sizeof(float),
+                                            (uintptr_t)stream->stride * sizeof(float)};
+    }
+    place->streamed_rows = height;
+}
+
 #if defined(TG_PAIRS_INT16)
 #define RUN TG_SIMD(tg_brgemm_run_int16)
 #elif defined(TG_PAIRS_WINOGRAD)
@@ -201,15 +218,23 @@ TG_INLINE void deal_prefetch(prefetch_plan *plan, const tg_brgemm *gemm, block_p
 
 void RUN(const tg_brgemm *gemm) {
     prefetch_plan plan = {0};
-    block_place place = {.listed = gemm->rows};
+    const int64_t usual_height = consecutive[0].tallest.rows;
+    const int64_t lead = tg_min(2 * usual_height, gemm->m);
+    block_place place; /* too large to clear for a small product */
+    place.listed = gemm->rows;
+    place.stretch = tg_max(count_turns(gemm) / usual_height, 1) * STEPS_IN_A_TURN;
+    place.streams_end = place.streams + gemm->stream_count;
     for (place.column = 0; place.column < gemm->n;) {
         const int64_t columns = gemm->n - place.column;
         const block_family *family =
             gemm->rows ? choose_family(listed, TG_COUNT_OF(listed), gemm, columns)
                        : choose_family(consecutive, TG_COUNT_OF(consecutive), gemm, columns);
+        const bool has_streams = gemm->stream_count > 0 && place.column == 0 && family->tallest.vectors > 1;
         for (place.row = 0; place.row < gemm->m;) {
             const int64_t height = next_height(gemm->m - place.row, family->tallest.rows);
             deal_prefetch(&plan, gemm, &place);
+            place.streamed_rows = 0;
+            if (has_streams) aim_streams(gemm, &place, lead, height);
             family->by_height[height - 1](gemm, &place);
             place.row += height;
         }

@@ -37,6 +37,17 @@ typedef struct tg_prefetch {
     int64_t rows, columns, stride;
 } tg_prefetch;
 
+/* Memory that has a piece, as wide as the fastest register block, for each row of C. Pieces are fetched just
+ * before their rows are reached: rows are too far apart for hardware to foresee, and if fetched a whole call
+ * ahead they would evict each other from the few sets of the cache that they share. */
+typedef struct tg_stream {
+    const float *data;
+    int64_t stride;
+    int64_t next; /* from `data` to the first row of the caller's next product */
+} tg_stream;
+
+enum { TG_MOST_STREAMS = 10 };
+
 /* Of a row of A, for brgemm_winograd.h. Bit i: word 2i or 2i + 1 holds a value of more than 15 bits. */
 typedef struct tg_row_terms {
     uint64_t outliers;
@@ -58,6 +69,8 @@ typedef struct tg_brgemm {
     const tg_epilogue *epilogue;   /* NULL for none */
     const tg_prefetch *prefetches; /* in order; a short product may not get through them all */
     int prefetch_count;
+    const tg_stream *streams;
+    int stream_count;
     /* For int16: what the sums of a row, at `a_row_stride`, and of a column are multiplied by. */
     const float *a_scales, *b_scales;
     /* For Winograd's inner product; see cross_terms.h. */

@@ -28,12 +28,35 @@ typedef struct block_form {
     bool is_listed; /* the product has `rows` */
 } block_form;
 
+typedef struct stream_cursor {
+    uintptr_t at, step;
+} stream_cursor;
+
 /* Where a block is, and the addresses that it prefetches: one after another, `ahead_step` bytes apart. */
 typedef struct block_place {
     int64_t row, column;
     const int32_t *listed; /* the product's `rows` */
     uintptr_t ahead, ahead_step;
+    /* It also fetches `streamed_rows` of the streams, each before a stretch of so many steps of k. All at
+     * once they would fill the core's miss buffers, and a test in every turn of the inner loop would slow
+     * that. */
+    int64_t streamed_rows, stretch;
+    stream_cursor *streams_end;
+    stream_cursor streams[TG_MOST_STREAMS];
 } block_place;
+
+/* Fetches a row of each stream, if one is due. Returns the steps of the stretch, out of those left. */
+TG_INLINE int64_t start_stretch(block_place *place, int64_t left) {
+    if (place->streamed_rows == 0) return left;
+    stream_cursor *stream = place->streams;
+    do {
+        TG_UNROLL
+        for (uintptr_t at = 0; at < sizeof(float[TG_BRGEMM_COLUMNS]); at += TG_CACHE_LINE)
+            vec_prefetch_far((const void *)(stream->at + at)); // NOLINT(performance-no-int-to-ptr)
+        stream->at += stream->step;
+    } while (++stream < place->streams_end);
+    return --place->streamed_rows > 0 && place->stretch < left ? place->stretch : left;
+}
 
 typedef vec block_sums[MAX_ROWS][MAX_VECTORS];
 
@@ -84,7 +107,34 @@ TG_INLINE void advance(block_form form, const float **rows, int64_t *offset, int
     }
 }
 
-TG_INLINE void add_products(block_form form, block_sums sums, const tg_brgemm *gemm, const block_place *place,
+/* How far along k a block has come. */
+typedef struct k_cursor {
+    int64_t offset, k_stride, b_stride;
+    const float *b;
+    uintptr_t ahead;
+} k_cursor;
+
+TG_INLINE void add_turn(block_form form, block_sums sums, const float **rows, k_cursor *at,
+                        uintptr_t ahead_step, int lanes) {
+    TG_UNROLL
+    for (int step = 0; step < GROUP; step++) {
+        add_outer_product(form, sums, rows, at->offset + (form.layout == UNIT_K_STRIDE ? step : 0), at->b,
+                          lanes);
+        /* Each step down a column is a new cache line, too far away for the hardware to foresee. */
+        if (form.layout == UNIT_ROW_STRIDE && form.vectors > 1)
+            vec_prefetch(rows[0] + LOOKAHEAD * at->k_stride + form.rows - 1);
+        if (form.layout != UNIT_K_STRIDE) advance(form, rows, &at->offset, at->k_stride);
+        at->b += at->b_stride;
+        if (form.b != DENSE_B || step == GROUP - 1) OPAQUE(at->b);
+        if (form.vectors > 1 && step % (GROUP / prefetches_per_group(form.vectors)) == 0) {
+            vec_prefetch_far((const void *)at->ahead); // NOLINT(performance-no-int-to-ptr)
+            at->ahead += ahead_step;
+        }
+    }
+    if (form.layout == UNIT_K_STRIDE) advance(form, rows, &at->offset, GROUP);
+}
+
+TG_INLINE void add_products(block_form form, block_sums sums, const tg_brgemm *gemm, block_place *place,
                             int lanes) {
     static const tg_brgemm_term only_term = {0, 0};
     const tg_brgemm_term *term = gemm->terms ? gemm->terms : &only_term;
@@ -99,35 +149,23 @@ TG_INLINE void add_products(block_form form, block_sums sums, const tg_brgemm *g
             rows[r] = r ? rows[r - 1] + gemm->a_row_stride : gemm->a + place->row * gemm->a_row_stride;
         if (form.layout != UNIT_ROW_STRIDE) OPAQUE(rows[r]);
     }
-    uintptr_t ahead = place->ahead;
-    int64_t offset = 0;
+    k_cursor at = {.k_stride = k_stride, .b_stride = b_stride, .ahead = place->ahead};
     for (int64_t reached = 0; term < end; reached = term->a + gemm->k * k_stride, term++) {
-        advance(form, rows, &offset, term->a - reached);
-        const float *b = gemm->b + term->b + place->column;
-        int64_t left = gemm->k;
-        for (; left >= GROUP; left -= GROUP) {
-            TG_UNROLL
-            for (int step = 0; step < GROUP; step++) {
-                add_outer_product(form, sums, rows, form.layout == UNIT_K_STRIDE ? offset + step : offset, b,
-                                  lanes);
-                /* Each step down a column is a new cache line, too far away for the hardware to foresee. */
-                if (form.layout == UNIT_ROW_STRIDE && form.vectors > 1)
-                    vec_prefetch(rows[0] + LOOKAHEAD * k_stride + form.rows - 1);
-                if (form.layout != UNIT_K_STRIDE) advance(form, rows, &offset, k_stride);
-                b += b_stride;
-                if (form.b != DENSE_B || step == GROUP - 1) OPAQUE(b);
-                if (form.vectors > 1 && step % (GROUP / prefetches_per_group(form.vectors)) == 0) {
-                    vec_prefetch_far((const void *)ahead); // NOLINT(performance-no-int-to-ptr)
-                    ahead += place->ahead_step;
-                }
-            }
-            if (form.layout == UNIT_K_STRIDE) advance(form, rows, &offset, GROUP);
+        advance(form, rows, &at.offset, term->a - reached);
+        at.b = gemm->b + term->b + place->column;
+        for (int64_t left = gemm->k & -GROUP; left > 0;) {
+            int64_t steps = form.vectors > 1 ? start_stretch(place, left) : left;
+            left -= steps;
+            do {
+                add_turn(form, sums, rows, &at, place->ahead_step, lanes);
+                OPAQUE(steps);
+            } while ((steps -= GROUP) > 0);
         }
-        for (; left > 0; left--) {
+        for (int64_t left = gemm->k & (GROUP - 1); left > 0; left--) {
             OPAQUE(left);
-            add_outer_product(form, sums, rows, offset, b, lanes);
-            advance(form, rows, &offset, k_stride);
-            b += b_stride;
+            add_outer_product(form, sums, rows, at.offset, at.b, lanes);
+            advance(form, rows, &at.offset, k_stride);
+            at.b += b_stride;
         }
     }
 }
@@ -165,9 +203,15 @@ TG_INLINE int64_t row_at(block_form form, const block_place *place, int r) {
 #define SUMS_ARE_SCALED true
 #else
 #define SUMS_ARE_SCALED SUMS_ARE_INTEGERS
+enum { STEPS_IN_A_TURN = GROUP };
+
+TG_INLINE int64_t count_turns(const tg_brgemm *gemm) {
+    return (gemm->terms ? gemm->term_count : 1) * (gemm->k / GROUP);
+}
+
 /* How many addresses a block of the full width prefetches. */
 TG_INLINE int64_t prefetch_slots(const tg_brgemm *gemm) {
-    return (gemm->terms ? gemm->term_count : 1) * (gemm->k / GROUP) * prefetches_per_group(MAX_VECTORS);
+    return count_turns(gemm) * prefetches_per_group(MAX_VECTORS);
 }
 #endif
 
@@ -208,7 +252,7 @@ TG_INLINE void apply_epilogue(block_form form, block_sums sums, const tg_epilogu
     if (epilogue->gate) merge(form, sums, MERGE_GATE, epilogue->gate, epilogue->gate_stride, place, lanes);
 }
 
-TG_INLINE void compute_block(block_form form, const tg_brgemm *gemm, const block_place *place) {
+TG_INLINE void compute_block(block_form form, const tg_brgemm *gemm, block_place *place) {
     const int lanes = form.b == PARTIAL_B && gemm->n - place->column < VEC_LANES
                           ? (int)(gemm->n - place->column)
                           : VEC_LANES;
@@ -216,9 +260,8 @@ TG_INLINE void compute_block(block_form form, const tg_brgemm *gemm, const block
     FOR_EACH_ROW(form) {
         FOR_EACH_VECTOR(form) sums[r][v] = vec_zero();
     }
-    if (SUMS_ARE_INTEGERS)
-        prefetch_c(form, gemm, place);
-    else if (gemm->accumulate && !SUMS_ARE_SCALED)
+    if (SUMS_ARE_INTEGERS && place->streamed_rows == 0) prefetch_c(form, gemm, place);
+    if (gemm->accumulate && !SUMS_ARE_SCALED)
         merge(form, sums, MERGE_REPLACE, gemm->c, gemm->c_stride, place, lanes);
 #ifdef TG_PAIRS_WINOGRAD
     add_products_by_winograd(form, sums, gemm, place);

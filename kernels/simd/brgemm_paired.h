@@ -5,6 +5,12 @@
 
 #include "kernels/matmul_paired.h"
 
+enum { STEPS_IN_A_TURN = 1 };
+
+TG_INLINE int64_t count_turns(const tg_brgemm *gemm) {
+    return gemm->k;
+}
+
 TG_INLINE int64_t prefetch_slots(const tg_brgemm *gemm) {
     return 2 * gemm->k;
 }
@@ -19,7 +25,7 @@ TG_INLINE vec add_pair(vec sum, vec a0, vec a1, vec b0, vec b1) {
 }
 
 TG_INLINE void add_paired_products(block_form form, block_sums sums, const tg_brgemm *gemm,
-                                   const block_place *place) {
+                                   block_place *place) {
     const int64_t width = TG_PAIRED_COLUMNS, third = TG_PAIRED_THIRD;
     const float *rows[MAX_ROWS];
     FOR_EACH_ROW(form) {
@@ -31,22 +37,26 @@ TG_INLINE void add_paired_products(block_form form, block_sums sums, const tg_br
     }
     uintptr_t ahead = place->ahead;
     const float *b = gemm->b;
-    for (int64_t k = 0; k < gemm->k; k++, b += 3 * width) {
-        OPAQUE(b);
-        OPAQUE(k);
-        vec b0[MAX_VECTORS], b1[MAX_VECTORS];
-        FOR_EACH_VECTOR(form) {
-            b0[v] = vec_load(b + v * VEC_LANES);
-            b1[v] = vec_load(b + width + v * VEC_LANES);
-        }
-        FOR_EACH_ROW(form) {
-            const vec a0 = vec_broadcast(rows[r][k]), a1 = vec_broadcast(rows[r][k + third]);
-            FOR_EACH_VECTOR(form) sums[r][v] = add_pair(sums[r][v], a0, a1, b0[v], b1[v]);
-        }
-        add_outer_product(form, sums, rows, k + 2 * third, b + 2 * width, VEC_LANES);
-        vec_prefetch_far((const void *)ahead);                       // NOLINT(performance-no-int-to-ptr)
-        vec_prefetch_far((const void *)(ahead + place->ahead_step)); // NOLINT(performance-no-int-to-ptr)
-        ahead += 2 * place->ahead_step;
+    for (int64_t k = 0; k < gemm->k;) {
+        const int64_t end = k + start_stretch(place, gemm->k - k);
+        do {
+            OPAQUE(b);
+            OPAQUE(k);
+            vec b0[MAX_VECTORS], b1[MAX_VECTORS];
+            FOR_EACH_VECTOR(form) {
+                b0[v] = vec_load(b + v * VEC_LANES);
+                b1[v] = vec_load(b + width + v * VEC_LANES);
+            }
+            FOR_EACH_ROW(form) {
+                const vec a0 = vec_broadcast(rows[r][k]), a1 = vec_broadcast(rows[r][k + third]);
+                FOR_EACH_VECTOR(form) sums[r][v] = add_pair(sums[r][v], a0, a1, b0[v], b1[v]);
+            }
+            add_outer_product(form, sums, rows, k + 2 * third, b + 2 * width, VEC_LANES);
+            vec_prefetch_far((const void *)ahead);                       // NOLINT(performance-no-int-to-ptr)
+            vec_prefetch_far((const void *)(ahead + place->ahead_step)); // NOLINT(performance-no-int-to-ptr)
+            ahead += 2 * place->ahead_step;
+            b += 3 * width;
+        } while (++k < end);
     }
 }
 

@@ -59,7 +59,7 @@ TG_INLINE void mend_two_words(block_form form, vec *sums, const float *a, const 
 }
 
 TG_INLINE void add_products_by_winograd(block_form form, block_sums sums, const tg_brgemm *gemm,
-                                        const block_place *place) {
+                                        block_place *place) {
     const float *rows[MAX_ROWS];
     FOR_EACH_ROW(form) {
         const int64_t row = row_at(form, place, r);
@@ -71,16 +71,19 @@ TG_INLINE void add_products_by_winograd(block_form form, block_sums sums, const 
     }
     uintptr_t ahead = place->ahead;
     const float *b = gemm->b;
-    for (int64_t k = 0; k < gemm->k; k += GROUP) {
-        TG_UNROLL
-        for (int64_t step = 0; step < GROUP; step += 2) {
-            add_two_words(form, sums, rows, k + step, b + step * width_of(form));
-            vec_prefetch_far((const void *)ahead); // NOLINT(performance-no-int-to-ptr)
-            ahead += place->ahead_step;
-        }
-        b += GROUP * width_of(form);
-        OPAQUE(b);
-        OPAQUE(k);
+    for (int64_t k = 0; k < gemm->k;) {
+        const int64_t end = k + start_stretch(place, gemm->k - k);
+        do {
+            TG_UNROLL
+            for (int64_t step = 0; step < GROUP; step += 2) {
+                add_two_words(form, sums, rows, k + step, b + step * width_of(form));
+                vec_prefetch_far((const void *)ahead); // NOLINT(performance-no-int-to-ptr)
+                ahead += place->ahead_step;
+            }
+            b += GROUP * width_of(form);
+            OPAQUE(b);
+            OPAQUE(k);
+        } while ((k += GROUP) < end);
     }
     FOR_EACH_ROW(form) {
         if (!goes_by_winograd(r)) continue;

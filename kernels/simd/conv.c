@@ -28,13 +28,49 @@ static bool joins_taps(const convolution *c, const tg_conv_line *width) {
            width->weight_step == c->slab.depth * c->slab.stride;
 }
 
+/* The first of the taps under which a pixel meets source pixels that no pixel before it has met. */
+static int64_t first_new_tap(const tg_conv_line *line) {
+    return tg_max(line->taps - tg_max(line->source_step / line->tap_step, 1), 0);
+}
+
+/* Lists the source pixels that the product's row is the first to touch. Returns the count. */
+static int list_source_streams(const tg_conv_sweep *region, const tg_brgemm *gemm, int64_t to_next_row,
+                               tg_stream streams[TG_MOST_STREAMS]) {
+    enum { MOST = TG_MOST_STREAMS - 3 }; /* beside the target, a residual and a gate */
+    const tg_conv_line *height = &region->lines[TG_CONV_HEIGHT], *width = &region->lines[TG_CONV_WIDTH];
+    const tg_brgemm_term *last_layer = gemm->terms + gemm->term_count - height->taps * width->taps;
+    int count = 0;
+    for (int64_t h = first_new_tap(height); h < height->taps; h++)
+        for (int64_t w = first_new_tap(width); w < width->taps; w++)
+            for (int64_t k = 0; k < gemm->k && count < MOST; k += TG_BRGEMM_COLUMNS)
+                streams[count++] = (tg_stream){gemm->a + last_layer[h * width->taps + w].a + k,
+                                               gemm->a_row_stride, to_next_row};
+    return count;
+}
+
+/* A row of a region, and the one after it. */
+typedef struct row_pair {
+    const tg_conv_sweep *region;
+    tg_conv_rows now, next;
+} row_pair;
+
+/* Returns where the row starts in an image shaped as the target, and adds it to the product's streams. */
+TG_INLINE float *stream_row(const row_pair *rows, const tg_conv_image *image, int64_t channel, int64_t stride,
+                            tg_stream *streams, int *count) {
+    if (!image->data) return NULL;
+    const int64_t offset = tg_conv_target_offset(rows->region, &rows->now, image);
+    streams[(*count)++] = (tg_stream){image->data + channel + offset, stride,
+                                      tg_conv_target_offset(rows->region, &rows->next, image) - offset};
+    return image->data + channel + offset;
+}
+
 static void multiply_region(const tg_conv_sweep *region, void *context) {
     const convolution *c = context;
     const tg_conv_block *block = c->block;
     const slab *part = &c->slab;
     const tg_conv_line *width = &region->lines[TG_CONV_WIDTH];
     const bool joins = joins_taps(c, width);
-    tg_conv_rows rows = tg_conv_first_row(region);
+    const tg_conv_rows rows = tg_conv_first_row(region);
     const tg_conv_line *line = &region->lines[rows.along];
     tg_epilogue epilogue = {.bias = block->bias ? block->bias + part->n : NULL,
                             .residual_stride = line->target_step * block->residual.stride[rows.along],
@@ -55,17 +91,29 @@ static void multiply_region(const tg_conv_sweep *region, void *context) {
                       .accumulate = !part->is_first,
                       .epilogue = part->is_last && has_epilogue ? &epilogue : NULL};
     if (gemm.term_count > 0) gemm.a_row_stride = line->source_step * block->source.stride[rows.along];
-    do {
-        if (gemm.term_count > 0)
-            gemm.a = block->source.data + part->k + tg_conv_source_offset(region, &rows, &block->source);
-        gemm.c = block->target.data + part->n + tg_conv_target_offset(region, &rows, &block->target);
-        if (block->residual.data)
+    tg_stream streams[TG_MOST_STREAMS];
+    gemm.streams = streams;
+    row_pair pair = {region, rows, rows};
+    for (bool has_next = true; has_next; pair.now = pair.next) {
+        has_next = tg_conv_next_row(region, &pair.next);
+        int count = 0;
+        if (gemm.term_count > 0) {
+            const int64_t offset = tg_conv_source_offset(region, &pair.now, &block->source);
+            gemm.a = block->source.data + part->k + offset;
+            if (!joins && part->n == 0)
+                count = list_source_streams(
+                    region, &gemm, tg_conv_source_offset(region, &pair.next, &block->source) - offset,
+                    streams);
+        }
+        gemm.c = stream_row(&pair, &block->target, part->n, gemm.c_stride, streams, &count);
+        if (gemm.epilogue) {
             epilogue.residual =
-                block->residual.data + part->n + tg_conv_target_offset(region, &rows, &block->residual);
-        if (block->gate.data)
-            epilogue.gate = block->gate.data + part->n + tg_conv_target_offset(region, &rows, &block->gate);
+                stream_row(&pair, &block->residual, part->n, epilogue.residual_stride, streams, &count);
+            epilogue.gate = stream_row(&pair, &block->gate, part->n, epilogue.gate_stride, streams, &count);
+        }
+        gemm.stream_count = count;
         (block->arguments->method == TG_CONV_DOT ? tg_dot_run : tg_brgemm_run)(&gemm);
-    } while (tg_conv_next_row(region, &rows));
+    }
 }
 
 /* Transposes the slab into scratch, a tap after another, and points the slab and the sweep at the copy. */

@@ -19,7 +19,10 @@ enum {
     COPIED_DEPTH = TG_MATMUL_SLAB_FLOATS / TG_BRGEMM_COLUMNS,
     /* Addresses a power of two apart share the sets of a second-level cache, which then keeps only so many
      * that they span about this. */
-    CACHE_SPAN_FLOATS = 128 * 1024
+    CACHE_SPAN_FLOATS = 128 * 1024,
+    /* A smaller C would notice the listing of its streams. */
+    FEWEST_STREAMED = 1024,
+    PIECES_OF_A = TG_MOST_STREAMS - 3 - TG_MOST_UPCOMING /* beside C, a residual and a gate */
 };
 
 TG_INLINE int64_t depth_at(const product *p, int64_t k) {
@@ -46,15 +49,10 @@ TG_INLINE slab slab_after(const product *p, slab now) {
     return now.k + now.depth < p->k ? slab_at(p, now.k + now.depth, 0) : (slab){0};
 }
 
-/* Lists what the next slab will be the first to touch, and what waits for this one's columns of C. Returns
- * the count. */
+/* Lists what the next slab will be the first to touch. Returns the count. */
 static int list_prefetches(const product *p, slab part, slab next, tg_prefetch regions[MOST_PREFETCHES]) {
     int count = 0;
-    if (next.width > 0 && next.depth > 0) {
-        regions[count++] = memory_of(p, next);
-        if (next.k == 0 && p->arguments->packed_c && p->upcoming_count == 0)
-            regions[count++] = columns_of(p, &p->c, next);
-    }
+    if (next.width > 0 && next.depth > 0) regions[count++] = memory_of(p, next);
     if (p->arguments->copy_a && part.k + part.depth < p->k) {
         /* Each slab fetches its share of the next strip of A. */
         const int64_t k = part.k + part.depth;
@@ -63,7 +61,19 @@ static int list_prefetches(const product *p, slab part, slab next, tg_prefetch r
         const int64_t end = quick_divide(depth * (part.n + part.width), p->n);
         if (begin < end) regions[count++] = terms_of(p, &p->a, (slab){k + begin, 0, end - begin, 0}, 0, p->m);
     }
-    return count + list_prefetches_like_c(p, part, next, regions + count);
+    return count;
+}
+
+/* The first slab across N is also the first to touch its terms of A. A row that is too long to list is left
+ * to the hardware, which a partly fetched one would only confuse. */
+static int list_streams(const product *p, slab part, slab next, tg_stream streams[TG_MOST_STREAMS]) {
+    if (p->m * p->n < FEWEST_STREAMED) return 0;
+    int count = list_streams_like_c(p, part, (next_call){0, next}, streams);
+    if (part.n > 0 || p->arguments->transpose_a || part.depth > PIECES_OF_A * TG_BRGEMM_COLUMNS) return count;
+    for (int64_t k = 0; k < part.depth; k += TG_BRGEMM_COLUMNS)
+        streams[count++] =
+            (tg_stream){element_at(&p->a, 0, part.k + k), p->a.stride, next.k > part.k ? part.depth : 0};
+    return count;
 }
 
 TG_INLINE void multiply_slab(const product *p, slab part, slab next) {
@@ -83,6 +93,7 @@ TG_INLINE void multiply_slab(const product *p, slab part, slab next) {
     const tg_epilogue epilogue = epilogue_at(p, 0, part.n);
     tg_prefetch regions[MOST_PREFETCHES];
     const int region_count = list_prefetches(p, part, next, regions);
+    tg_stream streams[TG_MOST_STREAMS];
     tg_brgemm gemm = {
         .m = p->rows ? p->live_count : p->m,
         .rows = p->rows,
@@ -99,6 +110,8 @@ TG_INLINE void multiply_slab(const product *p, slab part, slab next) {
         .epilogue = part.k + part.depth == p->k ? &epilogue : NULL,
         .prefetches = regions,
         .prefetch_count = region_count,
+        .streams = streams,
+        .stream_count = list_streams(p, part, next, streams),
     };
     tg_brgemm_run(&gemm);
     finish_dead_rows(p, &gemm);

@@ -113,13 +113,11 @@ static tg_prefetch share_of_a(const product *p, slab part, strip next) {
         (tg_prefetch){element_at(&p->a, next.first + skipped, next.k), count, depth, p->a.stride}, &p->a);
 }
 
-/* `rows` is the product of the present strip. */
-static int list_prefetches(const job *self, const product *rows, slab part, strip next_strip,
+static int list_prefetches(const job *self, slab part, slab next, strip next_strip,
                            tg_prefetch regions[MOST_PREFETCHES]) {
     const product *p = self->p;
     const bool is_last = part.n + part.width == p->n;
     const bool starts_run = is_last && next_strip.first == 0;
-    const slab next = is_last ? slab_at(p, next_strip.k, 0) : slab_at(p, part.k, part.n + part.width);
     int count = 0;
     if (next.width > 0 && (is_last ? starts_run : !self->has_run_of_b)) {
         const int64_t words = p->narrow_b.line_words;
@@ -128,16 +126,7 @@ static int list_prefetches(const job *self, const product *rows, slab part, stri
                                : (tg_prefetch){columns_of_form(p, next.k, next.n), 1, words, words};
     }
     if (next_strip.count > 0) regions[count++] = share_of_a(p, part, next_strip);
-    if (!is_last) {
-        if (next.k == 0 && p->arguments->packed_c && p->upcoming_count == 0)
-            regions[count++] = columns_of(rows, &rows->c, next);
-        return count + list_prefetches_like_c(rows, part, next, regions + count);
-    }
-    count += list_prefetches_like_c(rows, part, (slab){0}, regions + count);
-    if (next_strip.count == 0) return count;
-    product next_rows = strip_of(p, next_strip.first, next_strip.count);
-    next_rows.upcoming_count = 0;
-    return count + list_prefetches_like_c(&next_rows, part, next, regions + count);
+    return count;
 }
 
 static void note_infinity(job *self, int64_t line, float scale) {
@@ -211,6 +200,7 @@ static void multiply_strip(job *self, strip now, strip next, int64_t pairs) {
     prepare_a(self, now, &gemm);
     const product rows = strip_of(p, now.first, now.count);
     tg_prefetch regions[MOST_PREFETCHES];
+    tg_stream streams[TG_MOST_STREAMS];
     tg_epilogue epilogue;
     for (slab part = slab_at(p, now.k, 0); part.width > 0; part = slab_at(p, now.k, part.n + part.width)) {
         prepare_b(self, part, &gemm);
@@ -219,7 +209,12 @@ static void multiply_strip(job *self, strip now, strip next, int64_t pairs) {
         gemm.c = element_at(&rows.c, 0, part.n);
         gemm.epilogue = part.k + part.depth == p->k ? &epilogue : NULL;
         gemm.prefetches = regions;
-        gemm.prefetch_count = list_prefetches(self, &rows, part, next, regions);
+        const next_call after = part.n + part.width < p->n
+                                    ? (next_call){0, slab_at(p, part.k, part.n + part.width)}
+                                    : (next_call){next.first - now.first, slab_at(p, next.k, 0)};
+        gemm.prefetch_count = list_prefetches(self, part, after.part, next, regions);
+        gemm.streams = streams;
+        gemm.stream_count = list_streams_like_c(&rows, part, after, streams);
         multiply_pairs(p->arguments->method, p->arguments->uses_vnni, &gemm);
         if (!self->has_run_of_b) note_infinite_columns(self, part, gemm.b_scales);
     }

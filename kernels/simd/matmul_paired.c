@@ -142,25 +142,23 @@ static slab next_run(const strip *self, slab part) {
     return self->next.m > 0 ? slab_at(&self->p, 0, 0) : (slab){0};
 }
 
-static int list_prefetches(const strip *self, slab part, tg_prefetch regions[MOST_PREFETCHES]) {
+static next_call call_after(const strip *self, slab part) {
     const product *p = &self->p;
+    if (part.n + part.width < p->n) return (next_call){0, slab_at(p, part.k, part.n + part.width)};
     const slab run = next_run(self, part);
-    const product *of_run = run.k > 0 ? p : &self->next;
-    const bool is_last = part.n + part.width == p->n;
-    const slab next = is_last ? run : slab_at(p, part.k, part.n + part.width);
-    int count = 0;
-    if (next.width > 0) regions[count++] = memory_of(p, next);
-    if (run.width > 0) {
-        /* Each slab fetches its share of the next run of A. */
-        const int64_t begin = quick_divide(of_run->m * part.n, p->n);
-        const int64_t end = quick_divide(of_run->m * (part.n + part.width), p->n);
-        if (begin < end)
-            regions[count++] =
-                (tg_prefetch){element_at(&of_run->a, begin, run.k), end - begin, run.depth, p->a.stride};
-    }
-    if (!is_last || of_run == p) return count + list_prefetches_like_c(p, part, next, regions + count);
-    count += list_prefetches_like_c(p, part, (slab){0}, regions + count);
-    return count + list_prefetches_like_c(of_run, (slab){0}, next, regions + count);
+    return (next_call){run.k > 0 ? 0 : p->m, run};
+}
+
+/* The last two slabs across N also fetch the next run of A. */
+static int list_streams(const strip *self, slab part, next_call next, tg_stream streams[TG_MOST_STREAMS]) {
+    const product *p = &self->p;
+    int count = list_streams_like_c(p, part, next, streams);
+    const slab run = next_run(self, part);
+    const int64_t skipped = part.n + part.width == p->n ? WIDTH : 0;
+    if (part.n + 2 * WIDTH >= p->n && skipped < run.depth)
+        streams[count++] =
+            (tg_stream){element_at(run.k > 0 ? &p->a : &self->next.a, 0, run.k + skipped), p->a.stride, 0};
+    return count;
 }
 
 static void run_on(const product *p, const row_list *list, tg_brgemm *gemm, void (*run)(const tg_brgemm *)) {
@@ -168,13 +166,15 @@ static void run_on(const product *p, const row_list *list, tg_brgemm *gemm, void
     gemm->m = list->count;
     gemm->rows = list->count < p->m ? list->rows : NULL;
     run(gemm);
-    gemm->prefetch_count = 0;
+    gemm->prefetch_count = gemm->stream_count = 0;
 }
 
 static void multiply_slab(const strip *self, slab part) {
     const product *p = &self->p;
     const tg_epilogue epilogue = epilogue_at(p, 0, part.n);
-    tg_prefetch regions[MOST_PREFETCHES];
+    tg_stream streams[TG_MOST_STREAMS];
+    const next_call next = call_after(self, part);
+    const tg_prefetch next_slab = next.part.width > 0 ? memory_of(p, next.part) : (tg_prefetch){0};
     tg_brgemm gemm = {.n = part.width,
                       .k = tg_ceil_div(part.depth, 3),
                       .a = self->scaled_a,
@@ -186,8 +186,10 @@ static void multiply_slab(const strip *self, slab part) {
                       .c_stride = p->c.stride,
                       .accumulate = part.k > 0,
                       .epilogue = part.k + part.depth == p->k ? &epilogue : NULL,
-                      .prefetches = regions,
-                      .prefetch_count = list_prefetches(self, part, regions),
+                      .prefetches = &next_slab,
+                      .prefetch_count = 1,
+                      .streams = streams,
+                      .stream_count = list_streams(self, part, next, streams),
                       .a_scales = self->scaled_a + TG_PAIRED_RUN,
                       .b_scales = self->scaled_b};
     const bool is_scaled = self->paired.count > 0 && scale_slab(self, part);

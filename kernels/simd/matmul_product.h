@@ -124,27 +124,39 @@ TG_INLINE tg_epilogue epilogue_at(const product *p, int64_t row, int64_t column)
                          whole->gate_stride};
 }
 
-TG_INLINE tg_prefetch columns_of(const product *p, const matrix *like_c, slab part) {
-    return (tg_prefetch){element_at(like_c, 0, part.n), p->m, part.width, like_c->stride};
+enum { MOST_PREFETCHES = 2 }; /* the next slab of B, and a share of the next strip of A */
+
+/* Where the GEMM's next call starts, from the first row of the present one's product. */
+typedef struct next_call {
+    int64_t row;
+    slab part;
+} next_call;
+
+TG_INLINE tg_stream stream_of(const matrix *like_c, slab part, next_call next, bool goes_on) {
+    const float *data = element_at(like_c, 0, part.n);
+    return (tg_stream){data, like_c->stride,
+                       goes_on ? (const float *)element_at(like_c, next.row, next.part.n) - data : 0};
 }
 
-enum { MOST_PREFETCHES = 6 + TG_MOST_UPCOMING };
-
-/* Lists what waits for a slab's columns of C, and what the next one's will need. Returns the count. */
-TG_INLINE int list_prefetches_like_c(const product *p, slab part, slab next, tg_prefetch *regions) {
+/* Lists a slab's columns of C, and after the last terms those of all else that has its shape. Returns the
+ * count, which is 0 if there is only a C that earlier terms have left in cache. */
+TG_INLINE int list_streams_like_c(const product *p, slab part, next_call next, tg_stream *streams) {
+    enum { CACHED_FLOATS = 128 * 1024 };
+    const bool is_last = part.k + part.depth == p->k;
+    const bool has_others = is_last && (p->epilogue.residual || p->epilogue.gate || p->upcoming_count > 0);
+    if (part.k > 0 && !has_others && p->m * p->n <= CACHED_FLOATS) return 0;
     int count = 0;
-    for (int i = 0; part.k + part.depth == p->k && i < p->upcoming_count; i++)
-        regions[count++] = columns_of(p, &p->upcoming[i], part);
-    if (next.width > 0 && next.k + next.depth == p->k) {
-        if (p->epilogue.residual)
-            regions[count++] =
-                (tg_prefetch){p->epilogue.residual + next.n, p->m, next.width, p->epilogue.residual_stride};
-        if (p->epilogue.gate)
-            regions[count++] =
-                (tg_prefetch){p->epilogue.gate + next.n, p->m, next.width, p->epilogue.gate_stride};
-    }
-    if (next.width > 0 && next.k == 0 && !p->arguments->packed_c)
-        regions[count++] = columns_of(p, &p->c, next);
+    streams[count++] = stream_of(&p->c, part, next, next.part.width > 0);
+    if (!has_others) return count;
+    const bool goes_on = next.part.width > 0 && next.part.k == part.k;
+    const tg_stream plain[] = {{p->epilogue.residual, p->epilogue.residual_stride, 0},
+                               {p->epilogue.gate, p->epilogue.gate_stride, 0}};
+    for (const tg_stream *each = plain; each < plain + TG_COUNT_OF(plain); each++)
+        if (each->data)
+            streams[count++] = (tg_stream){each->data + part.n, each->stride,
+                                           goes_on ? next.row * each->stride + next.part.n - part.n : 0};
+    for (int i = 0; i < p->upcoming_count; i++)
+        streams[count++] = stream_of(&p->upcoming[i], part, next, goes_on);
     return count;
 }
 
@@ -153,7 +165,7 @@ TG_INLINE void finish_dead_rows(const product *p, tg_brgemm *gemm) {
     if (!p->rows || !gemm->epilogue) return;
     gemm->rows += gemm->m;
     gemm->m = p->m - gemm->m;
-    gemm->k = gemm->prefetch_count = 0;
+    gemm->k = gemm->prefetch_count = gemm->stream_count = 0;
     gemm->accumulate = false;
     tg_brgemm_run(gemm);
 }

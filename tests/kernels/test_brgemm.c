@@ -19,7 +19,7 @@ VARIANTS(tg_brgemm_run);
 VARIANTS(tg_pack_copy);
 VARIANTS(tg_pack_transpose);
 
-enum { POOL = 16384, MAX_TERMS = 4 };
+enum { POOL = 32768, MAX_TERMS = 4 };
 
 /* The promised chain of multiply-adds, one element at a time. */
 static float chain(const tg_brgemm *gemm, tg_isa isa, float sum, int64_t i, int64_t j) {
@@ -59,6 +59,7 @@ static void check_product(tg_random *random, const float *pool, int64_t m, int64
     const tg_prefetch regions[] = {{pool, 3, 200, 300}, {pool, 0, 0, 0}, {pool, 90, 8, 64}};
     tg_brgemm gemm = {.m = m, .n = n, .a = pool, .b = pool + 1, .prefetches = regions};
     gemm.k = tg_random_below(random, 11);
+    if (tg_random_below(random, 16) == 0) gemm.k += 48; /* stretches of several turns */
     gemm.a_row_stride = layout == 0 ? 1 : signed_below(random, 100);
     gemm.a_k_stride = layout == 1 ? 1 : signed_below(random, 100);
     gemm.b_stride = tg_random_below(random, 3) == 0 ? 16 : signed_below(random, 200); /* 16: dense panels */
@@ -67,6 +68,11 @@ static void check_product(tg_random *random, const float *pool, int64_t m, int64
     gemm.accumulate = tg_random_below(random, 2);
     gemm.epilogue = tg_random_below(random, 4) ? &epilogue : NULL;
     gemm.prefetch_count = (int)tg_random_below(random, 4);
+    tg_stream streams[TG_MOST_STREAMS];
+    for (int i = 0; i < TG_MOST_STREAMS; i++)
+        streams[i] = (tg_stream){pool, signed_below(random, 100), signed_below(random, 100)};
+    gemm.streams = streams;
+    gemm.stream_count = tg_random_below(random, 2) ? 1 + (int)tg_random_below(random, TG_MOST_STREAMS) : 0;
     FOR_EACH_ISA(isa) {
         tg_view *c = view_new(random, TG_F32, TG_SHAPE(m, n));
         gemm.c = c->data;
