@@ -317,19 +317,22 @@ double tg_sparse_density_limit(const product *p, double rival_time) {
     return (fmin(CLEAR_GAIN, rival_time) - least) / (relative_time(p, 1, false) - least);
 }
 
+/* Most rows are dense, and their first few samples show that by a clear margin. */
 bool tg_row_is_sparse(const product *p, int64_t row, double density_limit) {
-    enum { SAMPLED_TERMS = 256 };
+    enum { SAMPLED_TERMS = 256, MARGIN = 5, ROWS_AHEAD = 16, SAMPLES_AHEAD = 3 };
     const float *terms = element_at(&p->a, row, 0);
+    const float *ahead = element_at(&p->a, tg_min(row + ROWS_AHEAD, p->m - 1), 0);
     const int64_t vectors = p->k / VEC_LANES, samples = tg_min(vectors, SAMPLED_TERMS / VEC_LANES);
-    const int64_t clearly_dense = tg_min((int64_t)(density_limit * VEC_LANES) + 5, VEC_LANES);
-    int64_t allowed = (int64_t)(density_limit * (double)(samples * VEC_LANES));
-    for (int64_t sample = 0; sample < samples && allowed > 0; sample++) {
+    for (int64_t sample = 0; sample < tg_min(samples, SAMPLES_AHEAD); sample++)
+        vec_prefetch(ahead + quick_divide(sample * vectors, samples) * VEC_LANES);
+    int64_t count = 0;
+    for (int64_t sample = 0; sample < samples; sample++) {
         const float *some = terms + quick_divide(sample * vectors, samples) * VEC_LANES;
-        const int count = __builtin_popcount(mask_bits(is_term(some, VEC_LANES)));
-        if (sample == 0 && count >= clearly_dense) return false; /* such a row costs one cache line */
-        allowed -= count;
+        const int64_t seen = (sample + 1) * VEC_LANES;
+        count += __builtin_popcount(mask_bits(is_term(some, VEC_LANES)));
+        if (count >= tg_min((int64_t)(density_limit * (double)seen) + MARGIN, seen)) return false;
     }
-    return allowed > 0;
+    return count < (int64_t)(density_limit * (double)(samples * VEC_LANES));
 }
 
 void tg_multiply_sparse_rows(const product *p) {
