@@ -11,11 +11,14 @@
 #include "graph/ops/matmul.h"
 #include "graph/ops/pack.h"
 #include "graph/ops/reshape.h"
+#include "graph/ops/slice.h"
 
 /* Low enough that a step times a size cannot overflow. */
 enum { LARGEST_STEP = 1 << 17, LARGEST_PADDING = 1 << 30 };
 /* The widest vector. */
 enum { MERGED_CHANNELS = 16 };
+/* The output channels from which a core with caches gains by a copy of the pixels that a stride picks. */
+enum { FEWEST_TO_SLICE = 128 };
 
 static const char *kind_of(const tg_node *node) {
     return node->op == &tg_op_conv ? "convolution" : "transposed convolution";
@@ -179,14 +182,19 @@ static tg_value packed_weight(tg_graph *graph, tg_value weight, const tg_conv_la
     return pack_taps_first(graph, weight, 0, panel);
 }
 
-/* Whether the layer mixes channels and leaves pixels where they are, in vectors that are worth filling. */
-static bool is_matrix_product(const tg_conv_layer *layer, tg_conv_pass pass) {
-    for (int d = 0; d < TG_CONV_SPATIAL; d++) {
-        const tg_conv_dimension *dimension = &layer->dimensions[d];
-        if (dimension->taps != 1 || dimension->stride != 1 || dimension->pad != 0) return false;
+/* Whether the layer only mixes the channels of each pixel that it takes, in vectors that are worth filling.
+ */
+static bool is_matrix_product(const tg_conv_layer *layer, tg_conv_pass pass, const tg_target *target) {
+    const int channels = layer->x.rank - 1;
+    const bool may_slice =
+        target->is_host && pass == TG_CONV_FORWARD && layer->y.size[channels] >= FEWEST_TO_SLICE;
+    for (int own = 1; own < channels; own++) {
+        const tg_conv_dimension *along = &layer->dimensions[own + TG_CONV_SPATIAL - channels];
+        if (along->taps != 1 || along->pad != 0 ||
+            tg_ceil_div(layer->x.size[own], along->stride) != layer->y.size[own])
+            return false;
+        if (along->stride > 1 && !may_slice) return false;
     }
-    for (int d = 0; d < layer->x.rank - 1; d++)
-        if (layer->x.size[d] != layer->y.size[d]) return false;
     return layer->groups == 1 && layer->methods[pass] == TG_CONV_DIRECT;
 }
 
@@ -201,7 +209,11 @@ static tg_value as_matrix_product(tg_graph *graph, const tg_node *node, tg_value
                                      shape->size[!outputs], attributes.panel);
     const tg_value matrix =
         tg_reshape(graph, pack_taps_first(graph, weight, outputs, attributes.panel), &panels);
-    const tg_value rows = tg_flatten(graph, node->inputs[0], shape->rank - 1);
+    tg_slice_range picked[TG_MAX_RANK];
+    for (int d = 0; d < shape->rank; d++) picked[d] = TG_SLICE_ALL;
+    for (int d = 0; d < shape->rank - 2; d++)
+        picked[1 + d].step = ((const tg_conv_attributes *)node->attributes)->stride[d];
+    const tg_value rows = tg_flatten(graph, tg_slice(graph, node->inputs[0], picked), shape->rank - 1);
     return tg_reshape(graph, TG_APPLY(graph, &tg_op_matmul, &attributes, rows, matrix),
                       tg_graph_shape(graph, node->outputs[0]));
 }
@@ -212,7 +224,7 @@ static tg_value prepare(tg_graph *graph, const tg_node *node, const tg_target *t
     if (graph->status != TG_OK) return TG_NO_VALUE;
     const tg_conv_layer layer = layer_of(graph, node, used, target);
     const tg_conv_pass pass = node->op == &tg_op_conv ? TG_CONV_FORWARD : TG_CONV_TRANSPOSED;
-    if (is_matrix_product(&layer, pass)) return as_matrix_product(graph, node, used.weight, target);
+    if (is_matrix_product(&layer, pass, target)) return as_matrix_product(graph, node, used.weight, target);
     const tg_value packed = packed_weight(graph, used.weight, &layer);
     return tg_conv_add_pass(graph, &layer, pass, node->inputs[0], tg_reshape(graph, packed, &layer.packed));
 }

@@ -146,6 +146,19 @@ TEST(random_layers) {
     }
 }
 
+/* They become a slice and a matrix product, unless their padding adds or drops pixels. */
+TEST(strided_layers_of_one_tap) {
+    layer layers[] = {plain(TG_SHAPE(2, 5, 4, 6), TG_SHAPE(130, 6, 1, 1), 2, 0, 1),
+                      plain(TG_SHAPE(2, 7, 5), TG_SHAPE(128, 5, 1), 3, 0, 1),
+                      plain(TG_SHAPE(1, 4, 3, 5), TG_SHAPE(128, 5, 1, 1), 2, 0, 1),
+                      plain(TG_SHAPE(1, 4, 5), TG_SHAPE(128, 5, 1), 2, 0, 1)};
+    layers[0].has_epilogue = true;
+    layers[2].attributes.stride[1] = 1;
+    layers[2].attributes.pad_end[0] = -1;
+    layers[3].attributes.pad_end[0] = 1;
+    for (int i = 0; i < TG_COUNT_OF(layers); i++) check_layer(&layers[i], (uint64_t)i);
+}
+
 TEST(common_layers) {
     layer layers[] = {plain(TG_SHAPE(2, 3, 3, 20), TG_SHAPE(70, 20, 1, 1), 1, 0, 1),
                       plain(TG_SHAPE(2, 4, 4, 33), TG_SHAPE(1, 33, 1, 1), 1, 0, 1),
@@ -312,6 +325,7 @@ TEST(bad_layers_are_refused) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_layers),
+        cmocka_unit_test(strided_layers_of_one_tap),
         cmocka_unit_test(common_layers),
         cmocka_unit_test(random_layers_before_a_batch_norm),
         cmocka_unit_test(transposed_layers_in_single_and_half_precision),
