@@ -62,30 +62,72 @@ static tg_status parse_tensor(json_t *description, tensor *out_tensor) {
                    type_name, tg_shape_text(&array->shape).text, bytes, begin, end);
 }
 
-/* A stream must be told how many bytes to take before any tensor has an address. */
-static tg_status read_tensors(json_t *header, tg_source *source, tg_contents *contents) {
-    TG_TRY(tg_contents_take_metadata(contents, json_object_get(header, METADATA_KEY)));
-    json_object_del(header, METADATA_KEY);
+/* jansson reads the header's members one at a time. A tree of them all outgrows the caches, and leaves the
+ * allocator's free lists in pieces. */
+typedef struct header {
+    const char *rest, *end;
+    json_t *names; /* the set of those so far, which owns the tensors' names */
+    TG_LIST(tensor) tensors;
+    int64_t data_bytes;
+} header;
 
-    TG_TEMPORARY tensor *tensors = TG_NEW(tensor, json_object_size(header));
-    if (!tensors) return TG_NO_MEMORY;
-    const char *name = NULL;
-    json_t *description = NULL;
-    size_t count = 0;
-    int64_t data_bytes = 0;
-    json_object_foreach(header, name, description) {
-        tg_status status = tg_explain(parse_tensor(description, &tensors[count]), "tensor '%s'", name);
-        TG_TRY(status == TG_UNSUPPORTED ? tg_contents_leave_out(contents, name) : status);
-        data_bytes = tg_max(data_bytes, tensors[count].end);
-        if (status == TG_OK) tensors[count++].array.name = name;
+static void release_header(header *self) {
+    json_decref(self->names);
+    tg_free(self->tensors.items);
+}
+
+static tg_status refuse_header(const char *why) {
+    return tg_fail(TG_INVALID, "its safetensors header is corrupt: %s", why);
+}
+
+static void skip_spaces(header *self) {
+    while (self->rest < self->end && *self->rest && strchr(" \t\n\r", *self->rest)) self->rest++;
+}
+
+static bool accept_mark(header *self, char mark) {
+    skip_spaces(self);
+    bool is_there = self->rest < self->end && *self->rest == mark;
+    self->rest += is_there;
+    return is_there;
+}
+
+static tg_status read_value(header *self, json_t **out_value) {
+    json_error_t error;
+    *out_value = json_loadb(self->rest, (size_t)(self->end - self->rest),
+                            JSON_REJECT_DUPLICATES | JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK, &error);
+    if (!*out_value) return refuse_header(error.text);
+    self->rest += error.position;
+    return TG_OK;
+}
+
+static tg_status read_member(header *self, tg_contents *contents) {
+    json_auto_t *key = NULL;
+    json_auto_t *value = NULL;
+    TG_TRY(read_value(self, &key));
+    const char *name = json_string_value(key);
+    if (!name || !accept_mark(self, ':')) return refuse_header("a name and a colon are expected");
+    if (json_object_get(self->names, name))
+        return tg_explain(refuse_header("it has a duplicate name"), "tensor '%s'", name);
+    if (json_object_set_nocheck(self->names, name, key) != 0) return tg_fail_no_memory();
+    TG_TRY(read_value(self, &value));
+    if (strcmp(name, METADATA_KEY) == 0) return tg_contents_take_metadata(contents, value);
+    tensor found = {0};
+    tg_status status = tg_explain(parse_tensor(value, &found), "tensor '%s'", name);
+    self->data_bytes = tg_max(self->data_bytes, found.end);
+    if (status == TG_UNSUPPORTED) return tg_contents_leave_out(contents, name);
+    found.array.name = name;
+    return status == TG_OK ? TG_PUSH(self->tensors, found) : status;
+}
+
+static tg_status read_members(header *self, tg_contents *contents) {
+    if (!accept_mark(self, '{')) return refuse_header("'{' is expected");
+    if (!accept_mark(self, '}')) {
+        do TG_TRY(read_member(self, contents));
+        while (accept_mark(self, ','));
+        if (!accept_mark(self, '}')) return refuse_header("',' or '}' is expected");
     }
-    const uint8_t *data = NULL;
-    TG_TRY(tg_source_take(source, contents, data_bytes, &data));
-    for (size_t i = 0; i < count; i++) {
-        tensors[i].array.data = (void *)(data + tensors[i].begin);
-        TG_TRY(tg_contents_add(contents, &tensors[i].array));
-    }
-    return tg_source_expect_end(source);
+    skip_spaces(self);
+    return self->rest == self->end ? TG_OK : refuse_header("it goes on after its '}'");
 }
 
 bool tg_safetensors_matches(const tg_source *source) {
@@ -100,12 +142,17 @@ tg_status tg_safetensors_read(tg_source *source, tg_contents *contents) {
                        LONGEST_HEADER);
     const uint8_t *text = NULL;
     TG_TRY(tg_source_take(source, contents, length, &text));
-    json_error_t error;
-    json_t *header = json_loadb((const char *)text, (size_t)length, JSON_REJECT_DUPLICATES, &error);
-    if (!header) return tg_fail(TG_INVALID, "its safetensors header is corrupt: %s", error.text);
-    tg_status status = read_tensors(header, source, contents);
-    json_decref(header);
-    return status;
+    TG_SCOPED(release_header)
+    header found = {(const char *)text, (const char *)text + length, .names = json_object()};
+    TG_TRY(read_members(&found, contents));
+    /* A stream must be told how many bytes to take before any tensor has an address. */
+    const uint8_t *data = NULL;
+    TG_TRY(tg_source_take(source, contents, found.data_bytes, &data));
+    for (tensor *each = found.tensors.items; each != TG_END(found.tensors); each++) {
+        each->array.data = (void *)(data + each->begin);
+        TG_TRY(tg_contents_add(contents, &each->array));
+    }
+    return tg_source_expect_end(source);
 }
 
 /* Only texts go through jansson, since a tree of values for each tensor takes longer than writing a small

@@ -16,6 +16,7 @@
 #define DICT(type, order, shape) "{'descr': " type ", 'fortran_order': " order ", 'shape': " shape ", }  \n"
 #define TENSOR(type, shape, offsets)                                                                         \
     "{\"x\":{\"dtype\":\"" type "\",\"shape\":" shape ",\"data_offsets\":" offsets "}}"
+#define NOTHING "\"__metadata__\":{}"
 
 static sample plain_npy(void) {
     return npy(1, DICT("'<i2'", "False", "(2, 3)"), BYTES(LITTLE_I16));
@@ -76,6 +77,10 @@ TEST(every_format_is_told_by_its_contents) {
     assert_one_to_six(put_gzipped("e", plain_npy()), TG_I16);
     assert_one_to_six(put("f", plain_safetensors()), TG_I16);
     assert_one_to_six(put_gzipped("g", plain_safetensors()), TG_I16);
+    const char *spaced =
+        "{\r\n\t\"\\u0078\" : {\"shape\": [2, 3], \"dtype\": \"I16\", \"data_offsets\": [0, 12]} , "
+        "\"__metadata__\" : null\n} ";
+    assert_one_to_six(put("s", safetensors(spaced, BYTES(LITTLE_I16))), TG_I16);
     assert_one_to_six(put_npz("h", ZIP_CM_STORE, plain_npy()), TG_I16);
     assert_one_to_six(put_npz("i", ZIP_CM_DEFLATE, plain_npy()), TG_I16);
 }
@@ -196,6 +201,15 @@ TEST(absurd_and_foreign_files_are_refused_with_the_cause) {
     assert_refused(safetensors(TENSOR("I16", "[2,3]", "[0,10]"), BYTES(LITTLE_I16)), "takes 12 bytes");
     assert_refused(safetensors(TENSOR("I16", "[2,3]", "[-12,0]"), BYTES(LITTLE_I16)), "offsets");
     assert_refused(safetensors("{\"x\":1}", "", 0), "tensor 'x'");
+    const char *const headers[] = {"{",
+                                   "{1:{}}",
+                                   "{" NOTHING " ",
+                                   "{" NOTHING ",}",
+                                   "{" NOTHING "}}",
+                                   "{" NOTHING "," NOTHING "}",
+                                   "{\"__metadata__\" {}}"};
+    for (size_t i = 0; i < sizeof headers / sizeof *headers; i++)
+        assert_refused(safetensors(headers[i], "", 0), "header is corrupt");
     assert_refused(raw(BYTES("\xff\xff\xff\x7f\0\0\0\0{}")), "limit");
     sample huge = npy(1, DICT("'<f4'", "False", "(1000000, 1000000)"), "", 0);
     assert_fails(try_file(put_gzipped("bad", huge)), TG_INVALID, "cut off");
