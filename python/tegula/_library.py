@@ -55,7 +55,7 @@ def parse_headers() -> Any:
     seen: set[Path] = set()
     interface = cffi.FFI()
     interface.cdef("\n".join(t for path in sorted(headers.glob("*.h")) for t in _declarations(path, seen)))
-    interface.cdef("void free(void *memory);")
+    interface.cdef("void free(void *memory); int madvise(void *start, size_t bytes, int advice);")
     return interface
 
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from tegula._collector import collector_paused
-from tegula._library import Handle, encode, lib, logger, result
+from tegula._library import Handle, encode, ffi, lib, logger, result
 from tegula.arrays import view
 from tegula.errors import InvalidError, NoMemoryError, UnsupportedError
 from tegula.torch import _first_version, _optimizer
@@ -32,6 +32,7 @@ _WITHOUT_MODEL = "options", "progress", "has_stream", "first_arguments", "first_
 _TYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float16, torch.bfloat16)}
 _STORAGES = torch.TypedStorage, torch.UntypedStorage
 _NAMED = type, types.FunctionType
+_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14  # not every build of Python has mmap.MADV_HUGEPAGE
 _HOOK_TABLES = [name for name, table in vars(nn.Module()).items() if type(table) is OrderedDict]
 
 
@@ -223,6 +224,14 @@ def save(executor: Any, filename: str | os.PathLike[str], has_model: bool, has_s
         logger.warning("%s is written, but load will refuse it as things stand: %s", filename, error)
 
 
+def _ask_for_huge_pages(tensor: Tensor) -> None:
+    """As NumPy does. Faults on small ones take longer than filling it."""
+    if (size := tensor.nbytes) >= _HUGE_PAGE:
+        head = -tensor.data_ptr() % _HUGE_PAGE
+        start = ffi.cast("void *", tensor.data_ptr() + head)
+        lib.madvise(start, (size - head) // _HUGE_PAGE * _HUGE_PAGE, _MADV_HUGEPAGE)
+
+
 def _storage(checkpoint: Handle, key: Any) -> Any:
     """None for a slot that the weight lacks. With no strides it is row-major."""
     if isinstance(key, str):
@@ -236,9 +245,9 @@ def _storage(checkpoint: Handle, key: Any) -> Any:
     if slot and not found:
         return None
     values = torch.from_numpy(view(found[0]))
-    if strides is None:
-        return values.clone()
-    return torch.empty_strided(values.shape, strides, dtype=_TYPES[dtype], device="cpu").copy_(values)
+    made = torch.empty_strided(values.shape, strides or values.stride(), dtype=_TYPES[dtype], device="cpu")
+    _ask_for_huge_pages(made)
+    return made.copy_(values)
 
 
 def _read(filename: str | os.PathLike[str]) -> tuple[dict[str, Any], Callable[[Any], Tensor]]:
@@ -266,7 +275,7 @@ def _restore(make_executor: Any, saved: dict[str, Any], storage: Callable[[Any],
         _optimizer.restore_state(
             saved["optimizer"],
             {tensor: steps[name] for tensor, name in names.items()},
-            lambda tensor, slot: storage((names[tensor], slot, None, None)),
+            lambda tensor, slot: storage((names[tensor], slot, str(torch.float32), None)),
         )
     for name, master in saved["masters"].items():
         executor._weights[name].variable.write(master.numpy())
