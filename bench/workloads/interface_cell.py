@@ -60,6 +60,13 @@ def durably(write: Callable[[str], object], path: str) -> None:
     os.close(folder)
 
 
+def cache_file(path: str) -> None:
+    """A checkpoint is written past the page cache, and every peer's file is read from there."""
+    with Path(path).open("rb") as file:
+        while file.read(1 << 16):
+            pass
+
+
 def _megabytes(key: str) -> float:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(key)) / 1024

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import torch._dynamo  # an optimiser imports it, which would be counted in every cell
-from interface_cell import PROFILED_STEPS, TABLE_COLUMNS, Case, Work, durably, serve_cells
+from interface_cell import PROFILED_STEPS, TABLE_COLUMNS, Case, Work, cache_file, durably, serve_cells
 from models import GPT, cross_entropy
 from torch import Tensor, nn
 
@@ -175,7 +175,7 @@ class TegulaTorch:
         step()
         executor.save(case.path)
         executor.destroy()
-        return Work(lambda: poptorch.load(case.path), once=True)
+        return Work(lambda: poptorch.load(case.path), lambda: cache_file(case.path), once=True)
 
     @staticmethod
     def profile(case: Case) -> Work:

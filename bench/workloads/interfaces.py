@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from contest import BUILD, PEERS, Peer, print_heading, print_row, tegula
-from interface_cell import PROFILED_STEPS, TABLE_COLUMNS, TOKEN_CONTEXT, Case
+from interface_cell import PROFILED_STEPS, TABLE_COLUMNS, TOKEN_CONTEXT, Case, cache_file
 
 SCALES = (1, 10)
 INTERFACES = ("command", "C", "NumPy", "tegula.torch", "back end")
@@ -142,6 +142,7 @@ class Table:
         maker = {"load": "save", "open": "export", "resume": "checkpoint"}.get(row.feature)
         if maker:
             self.command(maker, case)
+            cache_file(case.path)
         elif row.feature == "read":
             self.process("numpy")("write", case.path, case.size)
             self.command("save", Case(case.model, 1, f"{path}.w.npz"))
