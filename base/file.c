@@ -13,10 +13,9 @@
 #include <unistd.h>
 
 #include "base/alloc.h"
-#include "base/size.h"
 #include "tegula/data.h"
 
-enum { WRITE_BUFFER_BYTES = 512 << 10, WRITEBACK_BYTES = 2 << 20 };
+enum { WRITE_BUFFER_BYTES = 512 << 10 };
 
 static tg_status refuse(tg_status status, const char *path, int error) {
     return tg_fail(status, "cannot write %s: %s; choose another path or free some space", path,
@@ -98,16 +97,6 @@ tg_status tg_file_replace(const char *path, tg_file_writer writer, void *context
     setvbuf(job.file, buffer, _IOFBF, WRITE_BUFFER_BYTES);
     errno = 0;
     return tg_replacement_end(&job, path, writer(job.file, context));
-}
-
-void tg_file_write(FILE *file, const void *bytes, size_t count) {
-    static _Thread_local size_t unsent; /* of any file, since it only paces a hint */
-    for (size_t done = 0, piece; done < count; done += piece) {
-        piece = (size_t)tg_min((int64_t)(count - done), WRITEBACK_BYTES - (int64_t)unsent);
-        fwrite((const char *)bytes + done, 1, piece, file);
-        unsent = (unsent + piece) % WRITEBACK_BYTES;
-        if (!unsent && fileno(file) >= 0) sync_file_range(fileno(file), 0, 0, SYNC_FILE_RANGE_WRITE);
-    }
 }
 
 tg_status tg_file_write_to_memory(tg_file_writer writer, void *context, char **out_bytes, size_t *out_size) {

@@ -15,9 +15,6 @@ typedef tg_status (*tg_file_writer)(FILE *file, void *context);
 /* Writes to a temporary name beside `path`, syncs and renames. On failure `path` is untouched. A symbolic
  * link is followed, and a device or pipe is written in place. */
 tg_status tg_file_replace(const char *path, tg_file_writer writer, void *context);
-/* fwrite for a writer's bulk. The disk starts on each piece while the next is copied, and the sync then waits
- * only for the last. */
-void tg_file_write(FILE *file, const void *bytes, size_t count);
 /* Gives what the writer writes. Release the bytes with free, after a failure too. */
 tg_status tg_file_write_to_memory(tg_file_writer writer, void *context, char **out_bytes, size_t *out_size);
 

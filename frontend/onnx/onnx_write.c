@@ -351,7 +351,7 @@ static tg_status write_external(FILE *file, void *context) {
     const writer *to = context;
     for (size_t i = 0; i < to->graph.n_initializer; i++) {
         int64_t bytes = (int64_t)to->external[i].len;
-        tg_file_write(file, to->external[i].data, (size_t)bytes);
+        fwrite(to->external[i].data, 1, (size_t)bytes, file);
         fwrite(padding, 1, (size_t)(tg_round_up(bytes, EXTERNAL_ALIGNMENT) - bytes), file);
     }
     return TG_OK;
@@ -388,7 +388,7 @@ typedef struct file_buffer {
 } file_buffer;
 
 static void append_to_file(ProtobufCBuffer *buffer, size_t length, const uint8_t *bytes) {
-    tg_file_write(((file_buffer *)buffer)->file, bytes, length);
+    fwrite(bytes, 1, length, ((file_buffer *)buffer)->file);
 }
 
 static tg_status write_model(FILE *file, void *context) {

@@ -253,7 +253,7 @@ static zip_int64_t serve_file(void *file, void *data, zip_uint64_t length, zip_s
         zip_stat_init(data);
         return sizeof(zip_stat_t);
     case ZIP_SOURCE_WRITE:
-        tg_file_write(file, data, length);
+        fwrite(data, 1, length, file);
         return (zip_int64_t)length;
     case ZIP_SOURCE_SEEK_WRITE: {
         const zip_source_args_seek_t *seek = data;

@@ -243,7 +243,8 @@ typedef struct list_writer {
 static tg_status write_elements(void *context, int32_t index) {
     const list_writer *writer = context;
     const tg_array *array = &writer->list->arrays[index];
-    tg_file_write(writer->file, array->data, (size_t)tg_shape_bytes(&array->shape, array->type));
+    size_t bytes = (size_t)tg_shape_bytes(&array->shape, array->type);
+    if (bytes) fwrite(array->data, 1, bytes, writer->file);
     return TG_OK;
 }
 
