@@ -1,6 +1,7 @@
 /* Instructions: each cluster's compute sets, transfers or host call, and the reads and writes of streams,
  * listed by where they run. */
 #include "compiler/passes.h"
+#include "graph/ops/control.h"
 #include "graph/ops/transfer.h"
 
 static bool is_per_micro_batch(tg_phase phase) {
@@ -63,20 +64,60 @@ static tg_status add_host_call(tg_compiler *compiler, const tg_node *node) {
     return stream_values(compiler, node, TG_INSTRUCTION_READ_STREAM, node->outputs, node->output_count);
 }
 
-static tg_status add_cluster(tg_compiler *compiler, const tg_cluster *cluster) {
+/* The instructions of loops' bodies, which wait for their loops' ends. What lies among them and is in no loop
+ * does not depend on them, and so comes first. */
+typedef struct waiting_instruction {
+    int32_t instruction;
+    tg_value running;
+} waiting_instruction;
+typedef TG_LIST(waiting_instruction) waiting_list;
+
+static tg_status add_guarded(tg_compiler *compiler, waiting_list *waiting, const tg_node *node,
+                             tg_value guard, tg_instruction instruction) {
+    waiting_instruction entry = {.running = tg_loop_around(compiler->graph, guard)};
+    if (entry.running == TG_NO_VALUE) return add_instruction(compiler, node->stage, node->phase, instruction);
+    TG_TRY(tg_program_add_instruction(compiler->program, &instruction, &entry.instruction));
+    return TG_PUSH(*waiting, entry);
+}
+
+/* For the last node of a loop's body. */
+static tg_status add_while(tg_compiler *compiler, waiting_list *waiting, const tg_node *node) {
+    const tg_graph *graph = compiler->graph;
+    int32_t *children = tg_compiler_table(compiler, waiting->count);
+    if (!children) return TG_NO_MEMORY;
+    tg_instruction sequence = {TG_INSTRUCTION_SEQUENCE, children, .tensor = TG_NONE};
+    int32_t parts[2] = {TG_NONE, TG_NONE}, kept = 0;
+    TG_TRY(tg_program_add_instruction(compiler->program, &sequence, &parts[0]));
+    for (const waiting_instruction *entry = waiting->items; entry != TG_END(*waiting); entry++) {
+        if (entry->running == node->guard)
+            children[sequence.child_count++] = entry->instruction;
+        else
+            waiting->items[kept++] = *entry;
+    }
+    waiting->count = kept;
+    TG_TRY(tg_program_add_instruction(compiler->program, &sequence, &parts[1]));
+    const bool may_be_endless =
+        node->phase == TG_PHASE_FORWARD && tg_loop_trips(graph, node->guard)->may_be_endless;
+    return add_guarded(compiler, waiting, node, tg_graph_guard_of(graph, node->guard),
+                       (tg_instruction){TG_INSTRUCTION_WHILE, parts, 2,
+                                        .tensor = tg_tensor_of(compiler, node->guard),
+                                        .may_be_endless = may_be_endless});
+}
+
+static tg_status add_cluster(tg_compiler *compiler, waiting_list *waiting, const tg_cluster *cluster) {
     const tg_node *node = cluster->nodes[0];
     if (node->op->is_transfer) return add_transfer(compiler, node);
     if (node->op->runs_on_host) return add_host_call(compiler, node);
     if (!node->op->tile)
         return tg_fail(TG_FAILED, "layer %s: %s has no tiling rule", node->layer, node->op->name);
     for (int32_t s = 0; s < cluster->set_count; s++)
-        TG_TRY(add_instruction(compiler, node->stage, node->phase,
-                               (tg_instruction){TG_INSTRUCTION_COMPUTE, .set = cluster->first_set + s}));
-    return TG_OK;
+        TG_TRY(add_guarded(compiler, waiting, node, node->guard,
+                           (tg_instruction){TG_INSTRUCTION_COMPUTE, .set = cluster->first_set + s}));
+    return node->op == &tg_op_repeat ? add_while(compiler, waiting, node) : TG_OK;
 }
 
-/* Of the clusters from *index on that are of one loop, after which it leaves *index. */
-static tg_status add_loop(tg_compiler *compiler, int32_t *index) {
+/* Of the clusters from *index on that are of one recurrent layer's loop, after which it leaves *index. */
+static tg_status add_for(tg_compiler *compiler, waiting_list *waiting, int32_t *index) {
     const tg_cluster *clusters = compiler->clusters.items;
     const tg_node *node = clusters[*index].nodes[0];
     int32_t first_set = clusters[*index].first_set;
@@ -92,7 +133,7 @@ static tg_status add_loop(tg_compiler *compiler, int32_t *index) {
                                           &(tg_instruction){TG_INSTRUCTION_COMPUTE, .set = first_set + c},
                                           &children[c]));
     loop.children = children;
-    return add_instruction(compiler, node->stage, node->phase, loop);
+    return add_guarded(compiler, waiting, node, node->loop->guard, loop);
 }
 
 static tg_status read_sources(tg_compiler *compiler) {
@@ -135,11 +176,12 @@ tg_status tg_pass_instructions(tg_compiler *compiler) {
         TG_HEAP_NEW(&compiler->heap, tg_instruction_list, compiler->out->stage_count);
     if (!compiler->stage_instructions) return TG_NO_MEMORY;
     TG_TRY(read_sources(compiler));
+    TG_TEMPORARY waiting_list waiting = {0};
     for (int32_t c = 0; c < compiler->clusters.count;) {
         if (compiler->clusters.items[c].nodes[0]->loop)
-            TG_TRY(add_loop(compiler, &c));
+            TG_TRY(add_for(compiler, &waiting, &c));
         else
-            TG_TRY(add_cluster(compiler, &compiler->clusters.items[c++]));
+            TG_TRY(add_cluster(compiler, &waiting, &compiler->clusters.items[c++]));
     }
     TG_TRY(write_results(compiler));
     compiler->program->stream_count = compiler->out->ports.count;

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "compiler/weight_precision.h"
+#include "graph/ops/control.h"
 
 double tg_device_capacity(const tg_target *target) {
     return tg_device_bytes(target) * (1 - TG_WORKSPACE_SHARE);
@@ -16,16 +17,19 @@ void tg_node_set_stage(tg_graph *graph, tg_node *node, int32_t stage) {
     for (int i = 0; i < node->output_count; i++) graph->values.items[node->outputs[i]]->stage = stage;
 }
 
-/* A layer is a run of nodes of one name, and never ends inside a custom backward pass. Nodes on weights alone
- * count with their first user. */
+/* A layer is a run of nodes of one name, and never ends inside a loop or a custom backward pass. Nodes on
+ * weights alone count with their first user. */
 static tg_status list_layers(tg_compiler *compiler, const bool *weight_only) {
     tg_graph *graph = compiler->graph;
     tg_compilation *out = compiler->out;
     bool is_in_pattern = false;
+    int32_t open_loops = 0;
     for (int32_t n = 0; n < graph->nodes.count; n++) {
         tg_node *node = graph->nodes.items[n];
         if (tg_node_is_weight_only(node, weight_only)) continue;
-        bool may_start = !is_in_pattern && node->op->pattern != TG_CLOSES_PATTERN;
+        bool may_start = !is_in_pattern && node->op->pattern != TG_CLOSES_PATTERN && open_loops == 0 &&
+                         node->op->in_loop != TG_LEAVES_LOOP;
+        open_loops += (node->op->in_loop == TG_OPENS_LOOP) - (node->op->in_loop == TG_CLOSES_LOOP);
         is_in_pattern = (is_in_pattern || tg_graph_info(graph, node->outputs[0])->is_pattern) &&
                         node->op->pattern != TG_CLOSES_PATTERN;
         if (out->layers.count == 0 ||
@@ -115,7 +119,11 @@ static void measure_node(tg_compiler *compiler, const tg_node *node, const bool 
     if (tg_graph_info(compiler->graph, node->outputs[0])->is_pattern) return;
     tg_layer_cost *layer = &compiler->out->layers.items[node->stage];
     layer->is_recomputed |= node->segment != 0;
-    layer->seconds[node->phase] += node_seconds(compiler, node);
+    layer->seconds[node->phase] +=
+        node_seconds(compiler, node) * (double)tg_expected_runs(compiler->graph, node->guard);
+    if (node->op == &tg_op_loop_stack && node->outputs[0] >= compiler->forward_value_count &&
+        node->phase == TG_PHASE_FORWARD)
+        layer->stash_bytes += tg_stored_bytes(compiler, node->outputs[0]);
     for (int i = 0; i < node->input_count; i++) {
         tg_value input = node->inputs[i];
         tg_value stored = tg_graph_storage(compiler->graph, input);

@@ -13,6 +13,7 @@
 #include "compiler/partials.h"
 #include "compiler/placement.h"
 #include "compiler/row_sums.h"
+#include "graph/ops/control.h"
 #include "tegula/activity.h"
 
 enum { SPREAD_GRANULE = 64 };
@@ -149,8 +150,9 @@ static tg_status add_set(mapper *self, int slot, tg_placement *placement, const 
                           .groups = tg_heap_copy(heap, &group, sizeof group),
                           .group_count = 1,
                           .trip_count = node->trip_count,
+                          .expected_runs = tg_expected_runs(self->compiler->graph, node->guard),
                           .segment = node->segment};
-    set.flops = fused_kernel->anchor->flops_per_point * (double)tg_set_trip_count(&set);
+    set.flops = fused_kernel->anchor->flops_per_point * tg_set_expected_trips(&set);
     for (int a = 0; a < group.grid.axis_count; a++) set.flops *= (double)group.grid.axes[a].extent;
     if (!group.operands || !group.calls || !set.groups) return TG_NO_MEMORY;
     if (self->program->target.is_host) tg_group_lead_with_largest(set.groups);

@@ -9,11 +9,16 @@ tg_status tg_update_order_begin(tg_compiler *compiler, tg_update_order *out_orde
     tg_graph *graph = compiler->graph;
     int32_t *last_use = tg_compiler_table(compiler, graph->values.count);
     *out_order = (tg_update_order){graph, last_use, {0}};
-    for (int32_t n = 0; last_use && n < graph->nodes.count; n++) {
+    /* What a loop reads is in use until it closes. */
+    for (int32_t n = graph->nodes.count - 1, place = n, open_loops = 0; last_use && n >= 0; n--) {
         const tg_node *node = graph->nodes.items[n];
-        for (int i = 0; i < node->input_count; i++)
-            if (node->inputs[i] != TG_NO_VALUE) last_use[tg_graph_storage(graph, node->inputs[i])] = n;
-        for (int i = 0; i < node->output_count; i++) last_use[node->outputs[i]] = n;
+        if (open_loops == 0) place = n;
+        open_loops += (node->op->in_loop == TG_CLOSES_LOOP) - (node->op->in_loop == TG_OPENS_LOOP);
+        for (int i = 0; i < node->input_count + node->output_count; i++) {
+            const tg_value value = i < node->input_count ? tg_graph_storage(graph, node->inputs[i])
+                                                         : node->outputs[i - node->input_count];
+            if (value != TG_NO_VALUE && last_use[value] == TG_NONE) last_use[value] = place;
+        }
     }
     return last_use ? TG_OK : TG_NO_MEMORY;
 }

@@ -199,7 +199,7 @@ static void note_use(void *context, int32_t tensor, tg_access access) {
                          .fetch_at = (int32_t)tg_max(self->home_written[tensor] + 1, self->run->first_place),
                          .bytes = bytes_of(self, tensor),
                          .is_overwritten = access == TG_ACCESS_WRITE && kind != TG_INSTRUCTION_COMPUTE &&
-                                           kind != TG_INSTRUCTION_FOR};
+                                           kind != TG_INSTRUCTION_FOR && kind != TG_INSTRUCTION_WHILE};
         if ((self->status = TG_PUSH(self->windows, opened)) != TG_OK) return;
         self->newest[tensor] = self->windows.count - 1;
         if (previous != TG_NONE) self->windows.items[previous].next = self->newest[tensor];

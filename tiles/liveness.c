@@ -24,6 +24,12 @@ static void keep_through_loop(void *context, int32_t tensor, tg_access access) {
     if (loop->liveness->first[tensor] > loop->begin) loop->liveness->first[tensor] = loop->begin;
 }
 
+static void keep_if_earlier(void *context, int32_t tensor, tg_access access) {
+    const loop_span *loop = context;
+    const int32_t first = loop->liveness->first[tensor];
+    if (first != TG_NONE && first < loop->begin) touch(loop->liveness, tensor, access);
+}
+
 static tg_status walk(const tg_program *program, int32_t index, bool *seen, tg_liveness *liveness) {
     if (seen[index]) return TG_OK;
     seen[index] = true;
@@ -38,6 +44,8 @@ static tg_status walk(const tg_program *program, int32_t index, bool *seen, tg_l
         TG_TRY(walk(program, instruction->children[c], seen, liveness));
     if (instruction->kind == TG_INSTRUCTION_FOR)
         tg_instruction_accesses(program, instruction, keep_through_loop, &loop);
+    if (instruction->kind == TG_INSTRUCTION_WHILE)
+        tg_instruction_accesses(program, instruction, keep_if_earlier, &loop);
     return TG_OK;
 }
 

@@ -45,6 +45,16 @@ int32_t tg_instruction_device(const tg_program *program, const tg_instruction *i
     return moves_tensor(instruction->kind) ? program->tensors.items[instruction->tensor].device : TG_NONE;
 }
 
+static void visit_within(const tg_program *program, const tg_instruction *outer, tg_access_fn visit,
+                         void *context) {
+    for (int32_t c = 0; c < outer->child_count; c++) {
+        const tg_instruction *child = &program->instructions.items[outer->children[c]];
+        tg_instruction_accesses(program, child, visit, context);
+        if (child->kind != TG_INSTRUCTION_FOR && child->kind != TG_INSTRUCTION_WHILE)
+            visit_within(program, child, visit, context);
+    }
+}
+
 void tg_instruction_accesses(const tg_program *program, const tg_instruction *instruction, tg_access_fn visit,
                              void *context) {
     if (instruction->kind == TG_INSTRUCTION_COMPUTE) {
@@ -53,10 +63,9 @@ void tg_instruction_accesses(const tg_program *program, const tg_instruction *in
             for (int32_t i = 0; i < group->operand_count; i++)
                 if (group->operands[i].tensor != TG_NONE)
                     visit(context, group->operands[i].tensor, group->operands[i].access);
-    } else if (instruction->kind == TG_INSTRUCTION_FOR) {
-        for (int32_t c = 0; c < instruction->child_count; c++)
-            tg_instruction_accesses(program, &program->instructions.items[instruction->children[c]], visit,
-                                    context);
+    } else if (instruction->kind == TG_INSTRUCTION_FOR || instruction->kind == TG_INSTRUCTION_WHILE) {
+        if (instruction->kind == TG_INSTRUCTION_WHILE) visit(context, instruction->tensor, TG_ACCESS_READ);
+        visit_within(program, instruction, visit, context);
     } else if (instruction->kind == TG_INSTRUCTION_RECEIVE ||
                instruction->kind == TG_INSTRUCTION_READ_STREAM) {
         visit(context, instruction->tensor, TG_ACCESS_WRITE);
@@ -125,6 +134,8 @@ void tg_program_print(const tg_program *program, FILE *file) {
             fprintf(file, " for micro-batch %d", instruction->frame.micro_batch);
         if (instruction->kind == TG_INSTRUCTION_FOR)
             fprintf(file, " %" PRId64 " trips:", instruction->count);
+        else if (instruction->kind == TG_INSTRUCTION_WHILE)
+            print_access(file, instruction->tensor, TG_ACCESS_READ);
         else
             tg_instruction_accesses(program, instruction, print_access, file);
         for (int32_t c = 0; c < instruction->child_count; c++)

@@ -23,7 +23,7 @@ typedef struct tg_tensor {
     tg_mapping mapping;
     /* A transient tensor lives from the first instruction that touches it to the last, counting an
      * instruction that is called several times where it is first called. Any other is always live, as one
-     * that steers a control instruction must be. */
+     * that steers a repeat or an `if` must be. */
     bool is_transient;
     bool is_state;     /* always live, in memory that is the state's and not the program's */
     bool is_offloaded; /* always live, dense, in the device's large memory: a vertex sees only a copy of its
@@ -112,7 +112,8 @@ typedef struct tg_compute_set {
     /* Of one trip as a single kernel, which touches each element once. It is all in the first of an
      * operator's sets, and those that combine its partial results have none. */
     tg_work uncut;
-    int64_t expected_runs; /* in a `while`: how often a plan counts it; else 0 */
+    /* The trips of the `while` loops around it that a plan counts, or 0. Its flops count them too. */
+    int64_t expected_runs;
     bool is_recomputation;
     int32_t segment; /* of its node */
     /* Set by the exchange plan. */
@@ -140,8 +141,10 @@ typedef enum tg_instruction_kind {
     TG_INSTRUCTION_REPEAT, /* children[0], as often as the integer `tensor` says, or `count` times without one
                             */
     TG_INSTRUCTION_IF,     /* children[0] when `tensor` is not zero, else children[1] */
-    TG_INSTRUCTION_WHILE,  /* children[0]; then, while `tensor` is not zero, children[1] and children[0] */
-    TG_INSTRUCTION_CALL,   /* children[0] under `frame`, after the previous call on `device` has finished */
+    /* children[0]; then, while `tensor` is not zero in any of the process's replicas, children[1] and
+       children[0]. What it touches and has not itself made is live throughout. */
+    TG_INSTRUCTION_WHILE,
+    TG_INSTRUCTION_CALL, /* children[0] under `frame`, after the previous call on `device` has finished */
     /* `count` trips through the children, which are compute instructions. Each runs in as many trips, from
      * the first, as its set has. Unlike a repeat it holds up no other device, and regions may move with the
      * trip. All that it touches is live throughout. */
@@ -169,7 +172,8 @@ typedef struct tg_instruction {
     int64_t count;
     int32_t device;
     tg_frame frame;
-    bool is_barrier; /* it waits for all that comes before it, and so never runs after a fault */
+    bool may_be_endless; /* a `while` that a request to stop may cut short */
+    bool is_barrier;     /* it waits for all that comes before it, and so never runs after a fault */
 } tg_instruction;
 
 typedef struct tg_program {
@@ -203,8 +207,8 @@ static inline bool tg_instruction_offloads(const tg_instruction *instruction) {
 }
 /* The device of a compute, channel, stream, load or store instruction; TG_NONE for the others. */
 int32_t tg_instruction_device(const tg_program *program, const tg_instruction *instruction);
-/* Calls `visit` for each tensor that a compute, channel, stream or `for` instruction touches, or that
- * steers a control instruction. */
+/* Calls `visit` for each tensor that a compute, channel, stream, `for` or `while` instruction touches, or
+ * that steers a control instruction. */
 typedef void (*tg_access_fn)(void *context, int32_t tensor, tg_access access);
 void tg_instruction_accesses(const tg_program *program, const tg_instruction *instruction, tg_access_fn visit,
                              void *context);
@@ -222,6 +226,13 @@ int64_t tg_set_streamed_bytes(const tg_program *program, const tg_compute_set *s
 int64_t tg_set_vertex_count(const tg_compute_set *set);
 static inline int64_t tg_set_trip_count(const tg_compute_set *set) {
     return set->trip_count ? set->trip_count : 1;
+}
+static inline int64_t tg_set_expected_runs(const tg_compute_set *set) {
+    return set->expected_runs ? set->expected_runs : 1;
+}
+/* Of all the loops around it. */
+static inline double tg_set_expected_trips(const tg_compute_set *set) {
+    return (double)tg_set_trip_count(set) * (double)tg_set_expected_runs(set);
 }
 /* The group of a set's vertex; *vertex becomes its number within the group. */
 static inline int32_t tg_set_group_of(const tg_compute_set *set, int64_t *vertex) {

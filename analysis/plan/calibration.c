@@ -165,7 +165,7 @@ static void list_kinds(calibrator *self, const tg_instruction_site *sites, tg_in
         const tg_instruction *instruction = &self->program->instructions.items[s];
         bool computes = instruction->kind == TG_INSTRUCTION_COMPUTE;
         timings[s].trip_count =
-            computes ? (double)tg_set_trip_count(&self->program->sets.items[instruction->set]) : 1;
+            computes ? tg_set_expected_trips(&self->program->sets.items[instruction->set]) : 1;
         if (!is_timed(instruction, &sites[s])) continue;
         sample one;
         describe(self, s, &one);

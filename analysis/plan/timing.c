@@ -72,11 +72,12 @@ static void add_demand(tg_plan *plan, const tg_instruction_demand *demand) {
     if (instruction->kind != TG_INSTRUCTION_COMPUTE) return;
     const tg_compute_set *set = &program->sets.items[instruction->set];
     plan->summary.offload_bytes += runs * (int64_t)demand->kernel.streamed_bytes;
+    const int64_t exchange_bytes = set->exchange_bytes * tg_set_expected_runs(set);
     layer->flops += site->runs * set->flops;
-    layer->exchange_bytes += site->runs * set->exchange_bytes;
-    device->exchange_bytes += site->runs * set->exchange_bytes;
+    layer->exchange_bytes += site->runs * exchange_bytes;
+    device->exchange_bytes += site->runs * exchange_bytes;
     plan->summary.flops += (double)runs * set->flops;
-    plan->summary.exchange_bytes += runs * set->exchange_bytes;
+    plan->summary.exchange_bytes += runs * exchange_bytes;
 }
 
 static double calibrated_share(const tg_plan *plan) {

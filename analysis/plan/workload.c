@@ -1,5 +1,7 @@
 #include "analysis/plan/workload.h"
 
+#include <math.h>
+
 #include <string.h>
 
 /* Of a tensor that no backward pass has written, and of one that waits for a transfer in the update. */
@@ -29,7 +31,7 @@ tg_kernel_demand tg_kernel_demand_of(const tg_target *target, const tg_compute_s
                               .scores = work->scores,
                               .exchange_bytes = (double)set->busiest_tile_bytes / rounds / (double)trips,
                               .vertex_count = (int32_t)tg_min(count, INT32_MAX),
-                              .trip_count = (int32_t)tg_min(trips, INT32_MAX),
+                              .trip_count = (int32_t)fmin(tg_set_expected_trips(set), INT32_MAX),
                               .half = work->half};
 }
 

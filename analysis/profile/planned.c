@@ -37,7 +37,7 @@ static void add_loads(tg_profile *profile, const tg_plan *plan) {
         if (program->instructions.items[s].kind != TG_INSTRUCTION_COMPUTE) continue;
         const tg_compute_set *set = &program->sets.items[program->instructions.items[s].set];
         const tg_grid *grid = &set->groups->grid;
-        double seconds = plan->sites[s].runs * (double)tg_set_trip_count(set) *
+        double seconds = plan->sites[s].runs * tg_set_expected_trips(set) *
                          tg_cost_vertex_seconds(&program->target, &set->groups->work);
         for (int32_t i = 0; i < grid->tile_span; i++) {
             int32_t tile = (grid->first_tile + i) % grid->tile_count;

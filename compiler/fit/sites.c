@@ -79,7 +79,8 @@ static void place_instructions(finder *self, int32_t sequence, tg_phase phase, i
     const tg_instruction *function = &program->instructions.items[sequence];
     for (int32_t c = 0; c < function->child_count; c++) {
         const tg_instruction *instruction = &program->instructions.items[function->children[c]];
-        if (instruction->kind == TG_INSTRUCTION_FOR) {
+        if (instruction->kind == TG_INSTRUCTION_FOR || instruction->kind == TG_INSTRUCTION_WHILE ||
+            instruction->kind == TG_INSTRUCTION_SEQUENCE) {
             place_instructions(self, function->children[c], phase, stage);
             continue;
         }

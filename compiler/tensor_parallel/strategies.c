@@ -7,6 +7,7 @@
 #include "base/number.h"
 #include "compiler/tensor_parallel/strategy.h"
 #include "compiler/update_network.h"
+#include "graph/ops/control.h"
 #include "graph/ops/reshape.h"
 
 enum { MOST_SPLITS = 24, MOST_STRATEGIES = 32, MOST_SWEEPS = 8 };
@@ -138,10 +139,12 @@ static void find_contracted(const tg_group_plan *plan, const tg_tiling *tiling, 
     }
 }
 
-/* A custom backward pass must see whole gradients, since it need not be linear in them. */
+/* A custom backward pass must see whole gradients, since it need not be linear in them. A loop holds no
+ * collective. */
 static bool may_be_shared(const tg_graph *graph, const tg_node *node) {
     const tg_op *op = node->op;
     if (op->has_effect || op->updates || op->pattern || op->expand || node->output_count == 0) return false;
+    if (tg_loop_around(graph, tg_graph_guard_of(graph, node->outputs[0])) != TG_NO_VALUE) return false;
     for (int i = 0; i < TG_MAX_TILED; i++) {
         const tg_value_info *info = tg_graph_info(graph, operand_value(node, i));
         if (info->is_pattern || tg_shape_count(&info->shape) == 0) return false;

@@ -4,8 +4,9 @@
  *   Then(condition) ... Else ... EndIf(the first branch's results, the second's) gives If's outputs
  *   Loop or Scan, of ONNX's inputs, gives the body's ... EndLoop(the body's results) gives the outputs
  *
- * They are of the domain "tegula". Lowering takes only the branch that a known condition names, and writes
- * out a loop's trips. Where a condition depends on data, it is the guard of the nodes; see tg_node. */
+ * They are of the domain "tegula". Lowering takes only the branch that a known condition names. One that
+ * depends on data is the guard of the branch's nodes. A loop's body is lowered once, unless its trips differ
+ * in more than their values: then they are written out. See graph/ops/control.h. */
 #ifndef TG_FRONTEND_NETWORK_CONTROL_H
 #define TG_FRONTEND_NETWORK_CONTROL_H
 

@@ -1,6 +1,7 @@
 /* Questions about a network's nodes and values. */
 #include <string.h>
 
+#include "frontend/network/control.h"
 #include "frontend/network/network.h"
 #include "frontend/network/operators.h"
 
@@ -52,9 +53,25 @@ static void mark_forward(tg_network *network, const tg_network_node *node) {
     }
 }
 
+/* Whether a Loop has scan outputs, or a body that reads one of its inputs when compiling. */
+static bool needs_trip_count(const tg_network *network, const tg_network_node *loop) {
+    for (int32_t i = 0; i < loop->output_count; i++)
+        if (loop->outputs[i] != TG_ABSENT && network->values.items[loop->outputs[i]].is_static) return true;
+    int32_t depth = 0;
+    for (const tg_network_node *node = loop; node != TG_END(network->nodes); node++) {
+        const tg_bracket bracket = node->rules->bracket;
+        depth +=
+            (bracket == TG_BRACKET_LOOP || bracket == TG_BRACKET_SCAN) - (bracket == TG_BRACKET_END_LOOP);
+        if (depth == 0) return node->output_count > loop->input_count - 2;
+        if (depth > TG_DEEPEST_BRACKET) break;
+    }
+    return false;
+}
+
 /* A bracket joins values that have nothing to do with each other. A condition is read if it is given. */
 static bool is_static_in_bracket(const tg_network *network, const tg_network_node *node, int32_t input) {
     const tg_network_value *values = network->values.items;
+    if (node->rules->bracket == TG_BRACKET_LOOP && input == 0 && needs_trip_count(network, node)) return true;
     if (node->rules->bracket != TG_BRACKET_END_IF)
         return values[node->inputs[input]].origin == TG_FROM_INPUT &&
                tg_has_input(node->rules->discrete_inputs, input);

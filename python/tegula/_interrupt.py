@@ -1,4 +1,4 @@
-"""Lets Ctrl-C stop a call of many steps.
+"""Lets Ctrl-C stop a call of many steps, or of a loop that does not end.
 
 Python runs its signal handlers only once C has returned, but it writes each signal to a pipe at once. A
 thread reads that pipe and asks the executor to stop, and KeyboardInterrupt is then raised as usual."""

@@ -366,7 +366,7 @@ class Call:
         )
         self._arrays, self._count = ffi.new("tg_array **"), ffi.new("int32_t *")
         self._arguments = (inputs.pointer, inputs.count, options, self._arrays, self._count)
-        self._is_long = iterations > 1
+        self.is_long = iterations > 1  # enough for Ctrl-C to matter
         self._layout = b""
         self._outputs: dict[str, Array] = {}
 
@@ -377,7 +377,7 @@ class Call:
         if self._deferrable:
             self._ranks.fetch_expiring()
         executor = self.handle.pointer
-        if self._is_long:
+        if self.is_long:
             with interruptible(executor):
                 status = lib.tg_executor_call(executor, *self._arguments)
         else:

@@ -1,4 +1,6 @@
 /* Setting an engine up, and following its commands on the calling thread. */
+#include <math.h>
+
 #include "base/clock.h"
 #include "base/number.h"
 #include "base/size.h"
@@ -144,17 +146,20 @@ void tg_engine_destroy(tg_engine *engine) {
     tg_free(engine);
 }
 
+void tg_engine_watch(tg_engine *engine, const atomic_bool *stop_requested) {
+    engine->stop_requested = stop_requested;
+}
+
 void tg_engine_bind_stream(tg_engine *engine, int32_t stream, void *buffer) {
     engine->streams[stream] = buffer;
 }
 
-/* The first element of the tensor that steers a control command, as the first replica has it. */
-static int64_t read_control(const tg_engine *engine, const tg_command *command) {
+/* The first element of the tensor that steers a control command. */
+static int64_t read_control(const tg_engine *engine, const tg_command *command, int32_t pipeline) {
     int32_t index = command->instruction->tensor;
     if (!tg_storage_has_tensor(&engine->storage, index)) return engine->far_count;
     const tg_tensor *tensor = &engine->program->tensors.items[index];
-    tg_site site = tg_storage_site(&engine->storage, engine->storage.mesh.pipelines.first, index,
-                                   tg_frame_slot(command->frame, tensor));
+    tg_site site = tg_storage_site(&engine->storage, pipeline, index, tg_frame_slot(command->frame, tensor));
     char element[sizeof(int64_t)] = {0};
     tg_site_copy(&site, 0, 1, element, TG_FROM_TENSOR);
     if (command->kind == TG_COMMAND_REPEAT) return tg_load_integer(element, tensor->type, 0);
@@ -175,6 +180,8 @@ void tg_engine_halt(tg_engine *engine) {
     if (!tg_engine_has_failed(engine)) atomic_store(&engine->fault, halted);
 }
 
+static const char stopped[] = "a loop that had not ended was stopped on request";
+
 static const char lost[] = "the large memory has failed";
 
 void tg_engine_lose(tg_engine *engine, const tg_large_memory *memory) {
@@ -190,6 +197,7 @@ tg_status tg_engine_fault(const tg_engine *engine) {
     const tg_compute_set *set = engine->faulty_set;
     tg_fault fault = atomic_load(&engine->fault);
     if (!fault || fault == halted) return TG_OK;
+    if (fault == stopped) return tg_fail(TG_STOPPED, "%s", stopped);
     if (fault == lost) return tg_large_memory_check(engine->lost_memory);
     if (set->layer && set->layer[0])
         return tg_fail(TG_FAILED, "layer '%s' (%s): %s", set->layer, set->origin ? set->origin : set->name,
@@ -210,17 +218,39 @@ static tg_status call_host(const tg_engine *engine, const tg_command *command) {
 
 static tg_status follow(tg_engine *engine, int32_t begin, int32_t end);
 
+/* A replica that has made its last trip waits for the others: its compute sets are conditional. */
+static bool goes_on(const tg_engine *engine, const tg_command *command) {
+    const tg_span pipelines = engine->storage.mesh.pipelines;
+    for (int32_t pipeline = pipelines.first; pipeline < tg_span_end(pipelines); pipeline++)
+        if (read_control(engine, command, pipeline)) return true;
+    return false;
+}
+
+/* A request to stop usually waits for the step's end, so a loop is given some time. */
+static tg_status follow_while(tg_engine *engine, int32_t at) {
+    const double patience_seconds = 2;
+    const tg_command *command = &engine->commands.items[at];
+    const atomic_bool *stop = command->instruction->may_be_endless ? engine->stop_requested : NULL;
+    double deadline = INFINITY;
+    while (!tg_engine_has_failed(engine) && goes_on(engine, command)) {
+        TG_TRY(follow(engine, at + 1, command->end));
+        if (!stop || !atomic_load_explicit(stop, memory_order_relaxed)) continue;
+        deadline = fmin(deadline, tg_clock_seconds() + patience_seconds);
+        if (tg_clock_seconds() > deadline && !tg_engine_has_failed(engine))
+            atomic_store(&engine->fault, stopped);
+    }
+    return engine->storage.mesh.ranks ? TG_OK : tg_engine_fault(engine);
+}
+
 static tg_status follow_control(tg_engine *engine, int32_t at) {
     const tg_command *command = &engine->commands.items[at];
+    const int32_t first = engine->storage.mesh.pipelines.first;
     if (command->kind == TG_COMMAND_IF)
-        return read_control(engine, command) ? follow(engine, at + 1, command->body_end)
-                                             : follow(engine, command->body_end, command->end);
-    if (command->kind == TG_COMMAND_WHILE) {
-        while (read_control(engine, command)) TG_TRY(follow(engine, at + 1, command->end));
-        return TG_OK;
-    }
-    int64_t count =
-        command->instruction->tensor == TG_NONE ? command->instruction->count : read_control(engine, command);
+        return read_control(engine, command, first) ? follow(engine, at + 1, command->body_end)
+                                                    : follow(engine, command->body_end, command->end);
+    if (command->kind == TG_COMMAND_WHILE) return follow_while(engine, at);
+    int64_t count = command->instruction->tensor == TG_NONE ? command->instruction->count
+                                                            : read_control(engine, command, first);
     for (; count > 0; count--) TG_TRY(follow(engine, at + 1, command->end));
     return TG_OK;
 }

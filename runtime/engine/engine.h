@@ -3,6 +3,8 @@
 #ifndef TG_RUNTIME_ENGINE_ENGINE_H
 #define TG_RUNTIME_ENGINE_ENGINE_H
 
+#include <stdatomic.h>
+
 #include "base/trace.h"
 #include "runtime/state/device_copy.h"
 #include "tegula/options.h"
@@ -56,6 +58,8 @@ void tg_engine_repeat_setup(tg_engine *engine);
 tg_status tg_engine_connect(const tg_engine *engine);
 /* Posts the receives of the step that begins. */
 void tg_engine_expect_messages(tg_engine *engine);
+/* Once the flag is set, a loop that may be endless is soon cut short, and the run fails with TG_STOPPED. */
+void tg_engine_watch(tg_engine *engine, const atomic_bool *stop_requested);
 /* Stops the vertices as a fault does, for a failure on the host. */
 void tg_engine_halt(tg_engine *engine);
 bool tg_engine_is_halted(const tg_engine *engine);

@@ -51,7 +51,8 @@ struct tg_engine {
     int32_t entry;                             /* that is being lowered or run */
     tg_arena own_arena;                        /* of one that shares none */
     bool is_set_up;
-    tg_heap heap; /* the tasks' contexts */
+    const atomic_bool *stop_requested; /* or NULL */
+    tg_heap heap;                      /* the tasks' contexts */
 
     /* Direct mode: a workspace for each worker, and what the vertices that are kept ready take. */
     char *workspaces;

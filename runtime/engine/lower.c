@@ -29,7 +29,9 @@ static tg_status add_command(tg_task_graph_builder *builder, tg_command_kind kin
 static tg_status check_control(const tg_program *program, const tg_instruction *instruction) {
     if (instruction->kind == TG_INSTRUCTION_REPEAT && instruction->tensor == TG_NONE) return TG_OK;
     const tg_tensor *tensor = &program->tensors.items[instruction->tensor];
-    if (!tensor->is_transient && tg_shape_count(&tensor->shape) > 0) return TG_OK;
+    if ((!tensor->is_transient || instruction->kind == TG_INSTRUCTION_WHILE) &&
+        tg_shape_count(&tensor->shape) > 0)
+        return TG_OK;
     return tg_fail(TG_INVALID, "tensor '%s' steers the program, so it must be always live and not empty",
                    tensor->name);
 }
@@ -50,6 +52,16 @@ static tg_status lower_control(tg_task_graph_builder *builder, tg_command_kind k
     TG_TRY(tg_task_graph_builder_end(builder));
     engine->commands.items[index].end = engine->commands.count;
     return TG_OK;
+}
+
+/* A loop's body holds no message, so other ranks have no part in it. */
+static tg_status lower_while(tg_task_graph_builder *builder, const tg_instruction *loop,
+                             const tg_frame *frame) {
+    if (!tg_storage_has_tensor(&builder->engine->storage, loop->tensor)) return TG_OK;
+    builder->open_whiles++;
+    const tg_status status = lower_control(builder, TG_COMMAND_WHILE, loop, frame);
+    builder->open_whiles--;
+    return status;
 }
 
 static tg_status lower_call(tg_task_graph_builder *builder, int32_t index) {
@@ -103,7 +115,7 @@ static tg_status lower(tg_task_graph_builder *builder, int32_t index, const tg_f
     case TG_INSTRUCTION_IF:
         return lower_control(builder, TG_COMMAND_IF, instruction, frame);
     case TG_INSTRUCTION_WHILE:
-        return lower_control(builder, TG_COMMAND_WHILE, instruction, frame);
+        return lower_while(builder, instruction, frame);
     case TG_INSTRUCTION_COLLECTIVE:
         return is_deferred(builder->engine, instruction) ? TG_OK
                                                          : tg_task_graph_builder_add(builder, index, frame);

@@ -245,7 +245,7 @@ tg_status tg_task_graph_builder_add(tg_task_graph_builder *builder, int32_t inst
     if (TG_POISON_IS_WATCHED && engine->poison.storage)
         TG_TRY(add_turn(builder, unpoison_task, instance, device));
     TG_TRY(add_instruction(builder, instance, device));
-    if (!engine->poison.storage) return TG_OK;
+    if (!engine->poison.storage || builder->open_whiles > 0) return TG_OK;
     bool is_last_trip = about->kind != TG_INSTRUCTION_COMPUTE ||
                         frame->trip == tg_set_trip_count(tg_instance_set(&instance)) - 1;
     bool kills = is_last_trip && liveness->dying[liveness->time_of_instruction[instruction]] != TG_NONE;

@@ -50,6 +50,7 @@ typedef struct tg_task_graph_builder {
     tg_task *tasks; /* of the next event, by pipeline */
     int32_t *gates; /* by device */
     const tg_open_call *call;
+    int32_t open_whiles; /* within one, a tensor that is touched for the last time may be needed again */
 } tg_task_graph_builder;
 
 /* Release it on failure too. */

@@ -72,6 +72,7 @@ static tg_status load(tg_executor *executor, tg_executable *executable) {
     TG_TRY(tg_engine_plan(&compiled->program, &state->machine, &state->devices.mesh, &executable->engine));
     if (compiled->entry_point == TG_ENTRY_STEP)
         TG_TRY(tg_engine_defer_gathers(executable->engine, compiled->begin));
+    tg_engine_watch(executable->engine, &executor->stop_requested);
     state->offload_dir = executor->arena.offload_dir = executable->settings.options.offload_dir;
     TG_TRY(tg_state_bind(state, &executable->bindings));
     int64_t bytes = 0;

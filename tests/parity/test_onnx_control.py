@@ -116,10 +116,64 @@ def test_nested_graphs_run_and_are_saved_as_they_were(tegula):
     )
 
 
+# It counts x down, so it makes as many trips as its least element says.
+COUNTDOWN = [make_node("Abs", ["h"], ["size"]), make_node("Sub", ["size", "unit"], ["next"])]
+COUNTDOWN += [least("next", "low"), make_node("Greater", ["low", "zero"], ["more"])]
+COUNTED = [least("x", "limit"), make_node("Cast", ["limit"], ["trips"], to=I64)]
+
+
+@pytest.mark.parametrize("ends", [["", "yes"], ["trips", ""]])
+def test_data_decide_any_number_of_trips(tegula, ends):
+    body = graph(COUNTDOWN, ["i", "on", "h"], ["more", "next"])
+    nodes = [*COUNTED, make_node("Add", ["x", "bias"], ["start"])]
+    nodes += [make_node("Loop", [*ends, "start"], ["y"], body=body)]
+    constants = CONSTANTS | {"unit": np.float32(1), "bias": np.array([0.25, 0.5, 0.75], "f")}
+    path = write_model(tegula.folder / "model.onnx", nodes, {"x": ["rows", 3]}, constants)
+    x = np.full((4, 3), 3000, "f") + np.arange(4, dtype="f")[:, None]
+    np.testing.assert_array_equal(run(tegula, path, {"x": x})["y"], run_onnxruntime(path, [x])["y"])
+    flags = *data_flags(tegula, {"x": x, "label": np.arange(4) % 3}), "--micro-batch", 4, "--steps", 1
+    assert "keeps 1024 trips" in tegula.fails("train", path, *flags, "--loss", "cross-entropy", status=1)
+
+
+def test_a_scan_trains_as_in_pytorch(tegula):
+    step = [make_node("Mul", ["state", "column"], ["z"]), make_node("Cos", ["z"], ["sum"])]
+    body = graph([*step, make_node("Sin", ["z"], ["out"])], ["state", "column"], ["sum", "out"])
+    backwards = {"scan_input_directions": [1], "scan_input_axes": [1], "scan_output_axes": [1]}
+    nodes = [
+        make_node("MatMul", ["x", "w"], ["columns"]),
+        make_node("ReduceSum", ["x", "one"], ["start"], keepdims=0),
+        make_node("Scan", ["start", "columns"], ["last", "all"], body=body, num_scan_inputs=1, **backwards),
+        make_node("Identity", ["all"], ["y"]),
+    ]
+    path = write_model(tegula.folder / "model.onnx", nodes, {"x": ["rows", 3]}, CONSTANTS | {"one": [1]})
+    x, labels, w = normal(4, 3), np.arange(4) % 3, torch.tensor(CONSTANTS["w"], requires_grad=True)
+    state, outputs = torch.tensor(x).sum(1), []
+    for column in (torch.tensor(x) @ w).T.flip(0):
+        outputs.append((state * column).sin())
+        state = (state * column).cos()
+    torch.nn.functional.cross_entropy(torch.stack(outputs, 1), torch.tensor(labels)).backward()
+    trained = train_once(tegula, path, {"x": x, "label": labels}, "--loss", "cross-entropy", "--lr", 1)
+    np.testing.assert_allclose(trained["w"], (w - w.grad).detach(), atol=1e-5)
+
+
+DOUBLING = [make_node("Concat", ["h", "h"], ["next"], axis=0), least("h", "low")]
+DOUBLING += [make_node("Less", ["low", "zero"], ["more"])]
+GROWING = graph(DOUBLING, ["i", "on", "h"], ["more", "next"])
+LISTING = graph(TRIP, ["i", "on", "h"], ["more", "next", "step"])
+
+
+def test_a_state_that_grows_is_written_out(tegula):
+    nodes = [make_node("Loop", ["count", "", "x"], ["y"], body=GROWING)]
+    path = write_model(tegula.folder / "model.onnx", nodes, {"x": [4, 3]}, CONSTANTS)
+    x = normal(4, 3)
+    np.testing.assert_array_equal(run(tegula, path, {"x": x})["y"], np.tile(x, (64, 1)))
+
+
 @pytest.mark.parametrize(
     ("node", "cause"),
     [
-        (make_node("Loop", ["", "yes", "x"], ["y"], body=LOOP[0].attribute[0].g), "needs a trip count"),
+        (make_node("Loop", ["", "yes", "x"], ["y"], body=GROWING), "give both one shape"),
+        (make_node("Loop", ["", "yes", "x"], ["z", "y"], body=LISTING), "no scan outputs"),
         (make_node("Loop", ["count", "yes"], ["y"], body=LOOP[0].attribute[0].g), "do not match"),
         (make_node("If", ["yes"], ["y"]), "lacks the graph 'then_branch'"),
         (make_node("Else", [], ["y"], domain="tegula"), "brackets do not match"),

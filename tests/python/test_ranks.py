@@ -26,6 +26,21 @@ def test_a_torch_model_trains_over_ranks(script, tmp_path):
     assert script(source, tmp_path / "shared", launcher=MPIRUN) == 2 * script(source, tmp_path / "alone")
 
 
+def test_ranks_take_their_own_branches_and_trips(script):
+    source = """
+        import sys, torch, tegula.torch as poptorch
+        from test_torch_control_programs import ROWS, WIDTH, Program, sgd
+        for seed, replicas, members, devices in (0, 2, 1, 1), (7, 1, 1, 2), (9, 1, 2, 1):
+            model = Program(seed)
+            options = poptorch.Options().replicationFactor(replicas).setSchedule(devices=devices)
+            options.setLayout(tensor_parallel=members).Training.gradientAccumulation(4)
+            executor = poptorch.trainingModel(model, options, sgd(model))
+            losses = [executor(torch.randn(4 * replicas * ROWS, WIDTH))[1].tolist() for _ in range(2)]
+            sys.stdout.write(f"{losses}\\n")
+    """
+    assert sorted(script(source, launcher=MPIRUN).splitlines()) == sorted(2 * script(source).splitlines())
+
+
 def test_shapes_and_executors_share_their_state_over_ranks(script):
     source = """
         import gc, sys, tegula.torch as poptorch

@@ -1,23 +1,46 @@
 """Seeded random programs of branches and loops, trained and run beside plain Python in PyTorch."""
 
 import copy
+import os
 import random
 import re
+import signal
+import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
-from following_torch import Function, assert_close, sgd
+from following_torch import Function, assert_close, captures, follow, sgd
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tegula.torch as poptorch
 
 WIDTH, ROWS = 8, 4
-STRUCTURES = ["cond"]
+STRUCTURES = ["cond", "for", "while", "scan"]
 
 
 def cond(condition, then, otherwise):
     return poptorch.cond(condition, then, [], otherwise, [])[0]
+
+
+def while_loop(goes_on, body, state):
+    if poptorch.isRunningOnIpu():
+        return torch.ops.higher_order.while_loop(goes_on, body, state, ())
+    while goes_on(*state):
+        state = body(*state)
+    return state
+
+
+def scan(step, state, xs):
+    if poptorch.isRunningOnIpu():
+        [state], ys = torch.ops.higher_order.scan(lambda h, x: step([h], x), [state], [xs], ())
+        return state, ys
+    ys = []
+    for x in xs:
+        [state], y = step([state], x)
+        ys.append(y)
+    return state, torch.stack(ys)
 
 
 class Program(nn.Module):
@@ -27,7 +50,7 @@ class Program(nn.Module):
         super().__init__()
         torch.manual_seed(seed)
         self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(4))
-        self.norm, self.table = nn.LayerNorm(WIDTH), nn.Embedding(40, WIDTH)
+        self.norm, self.table = nn.LayerNorm(WIDTH), nn.Embedding(5 * WIDTH, WIDTH)
         self.recurrent = nn.GRU(WIDTH, WIDTH)
         draw = random.Random(seed)
         self.blocks = [self.statement(draw, 2, STRUCTURES) for _ in range(3)]
@@ -66,10 +89,30 @@ class Program(nn.Module):
     def run_cond(self, n, h, other, first, second):
         def fragile():
             """NaN, and an index out of range, where it is not taken."""
-            row = self.table(torch.where(h[0, n] > 0, n, 99))
+            row = self.table(torch.where(h[0, n] > 0, n, 9999))
             return self.run(first, h, other) * (h[0, n] + h[0, n].sign()).sqrt() + row / 4
 
         return cond(h[0, n] > 0, fragile, lambda: self.run(second, h, other))
+
+    def run_for(self, n, h, other, first, _second):
+        """The two parts of the state change places."""
+        return sum(poptorch.for_loop(2 + n % 2, lambda a, b: (b, self.run(first, a, h) / 2), [h, other])) / 2
+
+    def run_while(self, n, h, other, first, _second):
+        def body(i, h, _change):
+            new = self.run(first, h, other)
+            return i + 1, new, (new - h).norm()
+
+        count, state = h[n].argmax() % 4, (torch.tensor(0), h, torch.ones(()))
+        return while_loop(lambda i, _h, change: (i < count) & (change >= 0), body, state)[1]
+
+    def run_scan(self, _n, h, other, first, _second):
+        def step(state, x):
+            new = self.run(first, state[0], x).tanh()
+            return [new], new * x
+
+        last, outputs = scan(step, h, torch.stack([other, h, -other]))
+        return last + outputs.mean(0) / 2
 
     def forward(self, x):
         h = x
@@ -102,12 +145,13 @@ def follow_program(seed, layout):
         stepper.zero_grad()
         (sum(losses) / count + 0 * sum(weight.sum() for weight in reference.parameters())).backward()
         stepper.step()
+    assert not executor._programs._loops.are_written_out
     for name, expected in reference.state_dict().items():
         assert_close(model.state_dict()[name], expected, name=name)
     return model, reference
 
 
-@pytest.mark.parametrize(("seed", "layout"), list(enumerate(LAYOUTS)))
+@pytest.mark.parametrize(("seed", "layout"), list(enumerate([*LAYOUTS] * 2)))
 def test_a_program_follows_pytorch(seed, layout):
     model, reference = follow_program(seed, layout)
     x = torch.randn(ROWS, WIDTH)
@@ -129,3 +173,208 @@ def test_all_of_a_branchs_products_are_conditional(capfd, monkeypatch):
     sets = compiled_sets(model, torch.ones(2, ROWS, WIDTH), capfd, monkeypatch)
     products = [line for line in sets if re.search(r": (matmul|conv)\w*,", line)]
     assert len(products) >= 4 and all(", if t" in line for line in products)
+
+
+class Iterated(nn.Module):
+    """It makes as many trips as its second argument says."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x, count):
+        def body(i, h):
+            return i + 1, h + self.layer(h).sin() / 64
+
+        h = while_loop(lambda i, _h: i < count[0], body, (torch.zeros(()), x))[1]
+        return h, h.square().mean()
+
+
+def test_the_program_does_not_grow_with_the_trips(capfd, monkeypatch):
+    def sets_for(count):
+        layer = nn.Linear(WIDTH, WIDTH)
+        model = Function(lambda x: poptorch.for_loop(count, lambda h: layer(h).tanh(), [x])[0].mean())
+        model.layer = layer
+        return compiled_sets(model, torch.ones(ROWS, WIDTH), capfd, monkeypatch)
+
+    assert len(sets_for(3)) == len(sets_for(300))
+
+
+def test_inference_makes_any_number_of_trips_with_one_program(tmp_path):
+    model, x = Iterated(), torch.randn(2 * ROWS, WIDTH)
+    executor = poptorch.inferenceModel(model, poptorch.Options().replicationFactor(2))
+    executor(x, torch.ones(2))
+    executor.save(tmp_path / "saved")
+    counts = torch.tensor([1500.0, 0.0])
+    expected = torch.cat([model(*each)[0] for each in zip(x.split(ROWS), counts.split(1), strict=True)])
+    assert_close(executor(x, counts)[0], expected, 1e-3)
+    assert captures(executor) == 1
+    assert torch.equal(poptorch.load(tmp_path / "saved")(x, counts)[0], executor(x, counts)[0])
+
+
+def test_a_loop_that_does_not_end_can_be_stopped():
+    model, x = Iterated(), torch.randn(ROWS, WIDTH)
+    executor = poptorch.inferenceModel(model)
+    expected = executor(x, torch.ones(1))[0]
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        executor(x, torch.tensor([torch.inf]))
+    signal.signal(signal.SIGINT, handler)
+    assert torch.equal(executor(x, torch.ones(1))[0], expected)
+
+
+def test_training_makes_room_for_more_trips():
+    model, x = Iterated(), torch.randn(ROWS, WIDTH)
+    follow(model, (x, torch.tensor([20.0])), steps=2)
+    executor = poptorch.trainingModel(model, poptorch.Options().deviceIterations(2), sgd(model))
+    with pytest.raises(poptorch.Error, match="keeps 8 trips"):
+        executor(x, torch.tensor([1.0, 9.0]))
+
+
+def test_a_counter_bounds_the_trips_that_are_kept():
+    def run(x):
+        state = torch.tensor(0), x
+        state = while_loop(lambda i, h: (i < 11) & (h.sum() < 1e9), lambda i, h: (i + 1, layer(h)), state)
+        return state[1].mean()
+
+    layer, model = nn.Linear(WIDTH, WIDTH), Function(run)
+    model.layer = layer
+    executor = poptorch.trainingModel(model, poptorch.Options().deviceIterations(2), sgd(model))
+    executor(torch.ones(ROWS, WIDTH))
+    assert captures(executor) == 1
+
+
+def test_each_trip_has_its_own_dropout_and_the_gradient_has_the_same():
+    def run(x):
+        h = poptorch.for_loop(4, lambda h: h + F.dropout(model.weight), [x])[0]
+        return h, poptorch.identity_loss(h, "sum")
+
+    model = Function(run)
+    model.weight = nn.Parameter(torch.ones(256))
+    h = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), 1))(torch.zeros(256))[0]
+    assert set(h.tolist()) == {0, 2, 4, 6, 8}
+    assert torch.equal(model.weight, 1 - h)
+
+
+def growing(_model, x):
+    return poptorch.for_loop(2, lambda h: torch.cat([h, h.sin()]), [x])[0]
+
+
+def normalising(model, x):
+    return poptorch.for_loop(2, model.norm, [x])[0]
+
+
+def changing_layers(model, x):
+    layers = iter([model.layer, torch.sin, model.layer])
+    return poptorch.for_loop(3, lambda h: next(layers)(h), [x])[0]
+
+
+def counting(model, x):
+    calls = 0
+
+    def body(h):
+        nonlocal calls
+        calls += 1
+        return model.layer(h) if calls < 3 else -h
+
+    return poptorch.for_loop(3, body, [x])[0]
+
+
+def writing(model, x):
+    total = x.clone()
+    return poptorch.for_loop(3, lambda h: model.layer(total.add_(h).clone()), [x])[0] + total
+
+
+def differentiating(model, x):
+    y = poptorch.for_loop(2, lambda h: model.layer(h).tanh(), [x])[0]
+    return torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+
+
+def classifying(model, x):
+    return poptorch.for_loop(2, lambda h: h + F.cross_entropy(model.layer(h), x.argmin(1)), [x])[0]
+
+
+class Applied(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.norm, self.function = nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), function
+
+    def forward(self, x):
+        return (self.function(self, self.layer(x)) - 1).square().mean()
+
+
+@pytest.mark.parametrize(
+    "function", [growing, normalising, changing_layers, counting, writing, differentiating, classifying]
+)
+def test_trips_that_differ_are_written_out(function):
+    follow(Applied(function), (torch.randn(ROWS, WIDTH),), steps=2)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(_context, x):
+        return x.tanh()
+
+    @staticmethod
+    def backward(_context, gradient):
+        return -gradient / 2
+
+
+def with_own_gradient(model, x):
+    def body(h):
+        y = cond(h.sum() > 0, lambda: Reversed.apply(model.layer(h)), lambda: model.layer(h))
+        return y + Reversed.apply(x)
+
+    return poptorch.for_loop(3, body, [x])[0]
+
+
+def without_gradients(model, x):
+    with torch.no_grad():
+        fixed = poptorch.for_loop(2, model.layer, [x])[0]
+    return poptorch.for_loop(3, lambda h: model.layer(h) * fixed, [x])[0]
+
+
+def selecting(model, x):
+    return poptorch.for_loop(3, lambda h: model.layer(h) + h[h > 0].sum() / 8, [x])[0]
+
+
+def recomputing(model, x):
+    return poptorch.for_loop(3, lambda h: checkpoint(model.layer, h.sin(), use_reentrant=False), [x])[0]
+
+
+@pytest.mark.parametrize("function", [with_own_gradient, without_gradients, selecting, recomputing])
+def test_what_one_body_may_hold(function):
+    executor = follow(Applied(function), (torch.randn(ROWS, WIDTH),), steps=2)
+    assert not executor._programs._loops.are_written_out
+
+
+def test_a_check_in_a_loop_is_made_in_every_trip():
+    def body(h):
+        torch._assert_async((h != 3).all(), "three")
+        return h + 1
+
+    executor = poptorch.inferenceModel(Function(lambda x: poptorch.for_loop(4, body, [x])[0]))
+    assert executor(torch.tensor([4.0])).item() == 8
+    with pytest.raises(poptorch.Error, match="three"):
+        executor(torch.tensor([2.0]))
+
+
+def test_a_loop_that_is_written_out_may_make_many_trips():
+    def run(x, count):
+        total = x.clone()
+        while_loop(lambda i: i < count, lambda i: (i + 1 + 0 * total.add_(i).sum(),), (torch.zeros(()),))
+        return total
+
+    executor = poptorch.inferenceModel(Function(run))
+    assert executor(torch.zeros(2), torch.tensor(40.0)).tolist() == [780, 780]
+
+
+def test_a_loop_shares_a_weight_with_later_layers_when_the_backward_pass_is_split():
+    model = Applied(lambda m, x: m.layer(poptorch.for_loop(2, lambda h: m.layer(h).tanh(), [x])[0]))
+    options = poptorch.Options().setSchedule("zb-h1", devices=2)
+    options.Training.gradientAccumulation(4)
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), poptorch.BeginBlock(model, ipu_id=1))
+    follow(model, (torch.randn(4 * ROWS, WIDTH),), options)

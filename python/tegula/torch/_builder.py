@@ -120,9 +120,8 @@ class Builder:
         return outputs
 
     @contextlib.contextmanager
-    def beside(self, node: Node | None) -> Iterator[None]:
-        """The nodes that are added run where that one does, or with None always."""
-        before, self.guards = self.guards, node.guards if node else ()
+    def guarded_by(self, guards: tuple[str, ...]) -> Iterator[None]:
+        before, self.guards = self.guards, guards
         try:
             yield
         finally:

@@ -23,8 +23,8 @@ from tegula.torch._arguments import Arguments, Call, Results
 from tegula.torch._autograd import following_autograd, parameter_hooks
 from tegula.torch._buffers import following_buffers
 from tegula.torch._control.following import following_values
+from tegula.torch._control.loops import Loops
 from tegula.torch._control.regions import refuse_escapes
-from tegula.torch._control.structured import FIRST_TRIPS
 from tegula.torch._decisions import Decisions
 from tegula.torch._hooks import place_hooks
 from tegula.torch._host import Weight
@@ -51,7 +51,7 @@ class Use(NamedTuple):
     trains: bool
     trained: frozenset[str]
     replicas: int
-    trips: int = FIRST_TRIPS  # that a loop is written out for, unless a constant bounds it
+    loops: Loops
 
 
 class Reading(NamedTuple):
@@ -201,7 +201,7 @@ class Capture:
                 SparseMatrices(),
                 grad_mode.answering(),
                 noticing_seeds(self.seeds),
-                following_values(tracer, use.trips),
+                following_values(tracer, use.loops),
             ):
                 return model(*call.args, **call.kwargs)
 

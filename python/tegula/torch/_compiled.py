@@ -181,6 +181,7 @@ class Compiled:
         outputs = enumerate(self.program.outputs)
         deferred = [name for index, (name, dtype) in outputs if index not in cut and not dtype.is_complex]
         self._call = executor.prepare(signature, iterations, mode, period, own_rows, deferred)
+        self._call.is_long |= self.program.graph.has_loops
         self.is_prepared = True
         of_weights = [f"{name}.grad" for name in self.settings.gradients if name in self.model]
         self._stepwise = StepwiseCall(

@@ -14,6 +14,8 @@ from tegula.torch._host import Weight
 from tegula.torch._tensors import ONNX_TYPES, device_type, numpy_type, to_array
 
 OPSET = 23
+# The second output of the first is a guard of the loop's body, and of the second.
+OPENS_LOOP, CLOSES_LOOP = "tegula.Loop", "tegula.EndLoop"
 
 _SHARED_BYTES = 16 << 10
 _REALS = {code for dtype, code in ONNX_TYPES.items() if dtype.is_floating_point}
@@ -66,6 +68,21 @@ def _set_guards(network: Network, present: list[str], wanted: tuple[str, ...], *
         present.append(guard)
 
 
+def _nested(nodes: list[Node]) -> list[Node]:
+    """What lies among a loop's nodes, and is no part of it, goes before it."""
+    bodies, loops = [list[Node]()], list[str]()
+    for node in nodes:
+        if node.op_type == OPENS_LOOP:
+            bodies.append([])
+            loops.append(node.outputs[1])
+        is_own = node.op_type == OPENS_LOOP
+        bodies[-1 if is_own else sum(loop in node.guards for loop in loops)].append(node)
+        if node.op_type == CLOSES_LOOP:
+            bodies[-2].extend(bodies[-1])
+            del bodies[-1], loops[-1]
+    return bodies[0]
+
+
 @dataclass
 class Graph:
     inputs: dict[str, tuple[torch.dtype, tuple[int, ...]]] = field(default_factory=dict)
@@ -78,9 +95,16 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     producers: dict[str, Node] = field(default_factory=dict)
     _constant_names: dict[Hashable, str] = field(default_factory=dict)  # of the large ones, by their contents
+    _closings: dict[str, Node] = field(default_factory=dict)  # of the loops, by their guards
+
+    @property
+    def has_loops(self) -> bool:
+        return any(node.op_type == OPENS_LOOP for node in self.nodes)
 
     def add(self, node: Node) -> None:
         self.nodes.append(node)
+        if node.op_type == CLOSES_LOOP:
+            self._closings[node.guards[-1]] = node
         self.producers.update(dict.fromkeys(node.outputs, node))
 
     def add_constant(self, tensor: Tensor) -> str:
@@ -132,7 +156,17 @@ class Graph:
             needed.add(name)
             if node and not (stop and stop(node)):
                 waiting += filter(None, [*node.inputs, *node.guards])
+                if node.op_type == OPENS_LOOP and (closing := self._closings.get(node.outputs[1])):
+                    waiting += closing.outputs[:1]
         return needed
+
+    def guards_of(self, name: str) -> tuple[str, ...]:
+        """Those under which the value means something."""
+        if (node := self.producers.get(name)) is None:
+            return ()
+        if node.op_type == OPENS_LOOP:
+            return *node.guards, node.outputs[1]
+        return node.guards[:-1] if node.op_type == CLOSES_LOOP else node.guards
 
     def reached_by_gradient(self, *names: str) -> set[str]:
         return self.needed_by(names, lambda node: node.stops_gradient)
@@ -207,7 +241,7 @@ class Graph:
         for value, tensor in self.constants.items():
             if value in needed:
                 network.add_constant(value, to_array(tensor))
-        nodes = self.live_nodes(roots)
+        nodes = _nested(self.live_nodes(roots))
         layers = [block_layers[n.place.block] for n in nodes] if block_layers else self.module_layers(nodes)
         guards: list[str] = []
         for node, layer in zip(nodes, layers, strict=True):
@@ -217,6 +251,10 @@ class Graph:
             network.add_node(
                 node.op_type, node.inputs, node.outputs, name=label, layer=layer, **node.attributes, **marks
             )
+            if node.op_type == OPENS_LOOP:
+                guards.append(node.outputs[1])
+            elif node.op_type == CLOSES_LOOP:
+                guards.pop()
         _set_guards(network, guards, ())
         for value in outputs:
             network.add_output(value)

@@ -82,7 +82,7 @@ class Known:
             writers = [writer for storage in _storages(x) for writer in self.writers.get(storage, ())]
             if any(writer.meta.get(REGION) for writer in writers):  # which may not count
                 return None
-            if x.op == "placeholder":
+            if x.op == "placeholder" or x in self.constants:
                 if x not in self.constants and x not in inputs:
                     return None
                 waiting += writers
@@ -119,7 +119,7 @@ class Known:
 
         copies: dict[int, torch.UntypedStorage] = {}
         for node in sorted(sources):
-            if node.op == "placeholder":
+            if node.op == "placeholder" or node in self.constants:
                 self.read.add(node)
                 tensor = inputs[node] if node in inputs else self.constants[node]
                 reals[node] = self._protected(node, tensor.detach(), copies)

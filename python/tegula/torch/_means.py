@@ -184,6 +184,6 @@ class Shares:
     def _copy(self, node: Node, op_type: str, inputs: list[str] | list[str | None]) -> None:
         outputs = node.outputs
         if inputs != node.inputs:
-            with self._builder.beside(node):
+            with self._builder.guarded_by(node.guards):
                 outputs = self._builder.node(op_type, inputs, len(outputs), **node.attributes)
         self._shares.update(zip(node.outputs, outputs, strict=True))

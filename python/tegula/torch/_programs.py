@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +17,11 @@ from tegula.ranks import join
 from tegula.torch import _batches
 from tegula.torch._arguments import Arguments, signature
 from tegula.torch._calls import remedies_as_calls
-from tegula.torch._capture import Capture, Captures, Use, in_modes
+from tegula.torch._capture import Capture, Captures, Translated, Use, in_modes
 from tegula.torch._compiled import Compiled
+from tegula.torch._control.loops import MOST_KEPT_TRIPS, MOST_WRITTEN_TRIPS, Loops
 from tegula.torch._control.regions import BRANCH_REMEDY
-from tegula.torch._control.structured import FIRST_TRIPS, MOST_TRIPS, UNFINISHED
+from tegula.torch._control.structured import UNFINISHED
 from tegula.torch._eager import true_failure
 from tegula.torch._host import Weight, unread
 from tegula.torch._memory import mapped_files, refuse_sharing
@@ -70,7 +71,7 @@ class Programs:
         self.fields: set[tuple[type, str]] = set()  # of the arguments' objects, that forward has read
         self.largest_micro_batch = 0
         self.deals_replicas_first = False
-        self._trips = FIRST_TRIPS
+        self._loops = Loops()
         self.executor: tegula.Executor | None = None
         self.recording: Recording | None = None
 
@@ -85,10 +86,13 @@ class Programs:
             )
 
     def lengthen_loops(self, error: Error) -> bool:
-        """If the error is that a loop was written out for too few trips, later programs will have more."""
-        if UNFINISHED.format(self._trips) not in str(error) or self._trips == MOST_TRIPS:
+        """If the error is that a loop had room for too few trips, later programs will have more."""
+        loops = self._loops
+        signs = UNFINISHED.format(loops.trips), f"a loop that keeps {loops.trips} trips"
+        most = MOST_WRITTEN_TRIPS if loops.are_written_out else MOST_KEPT_TRIPS
+        if not any(sign in str(error) for sign in signs) or loops.trips >= most:
             return False
-        self._trips, self._kept, self._captures = 2 * self._trips, [], Captures(self._model)
+        loops.trips, self._kept, self._captures = 2 * loops.trips, [], Captures(self._model)
         return True
 
     def find(self, context: Context, args: Any, kwargs: dict[str, Any]) -> tuple[Hashable, Compiled]:
@@ -105,6 +109,22 @@ class Programs:
         self._kept = [*self._kept, (key, context, compiled)][-lib.TG_CACHED_PROGRAMS :]
         return key, compiled
 
+    def _with_loops_that_suit(self, translate: Callable[[], Translated]) -> Translated:
+        """A true error comes again once the loops are written out."""
+        self._loops.are_met = False
+        try:
+            return translate()
+        except Exception as error:
+            if not self._loops.are_met:
+                raise
+            logger.info("forward's loops are written out, trip by trip: %s", error)
+        self._loops.are_written_out = True
+        try:
+            return translate()
+        except BaseException:
+            self._loops.are_written_out = False
+            raise
+
     @collector_paused()
     def _translate(self, context: Context, arguments: Arguments, tensors: Sequence[torch.Tensor]) -> Compiled:
         options, weights = self._options, {name: weight for name, weight, _generation in context.weights}
@@ -115,7 +135,7 @@ class Programs:
         purpose = Purpose(
             context.trains, context.advances, context.trained, context.optimized, context.is_traced
         )
-        use = Use(context.trains, context.trained, options.replication_factor, self._trips)
+        use = Use(context.trains, context.trained, options.replication_factor, self._loops)
         captures = self._captures.count
         # Ranks with rows of their own must not come to different programs.
         has_unread_integers = any(x.is_meta and not x.is_floating_point() for x in tensors)
@@ -129,8 +149,10 @@ class Programs:
         with between_hooks() as has_hooks, in_modes(dict(context.modes)):
             try:
                 with unread(weights.values()):
-                    capture, sizes, program = self._captures.translate(
-                        arguments, batch.shapes, context, use, samples, translation
+                    capture, sizes, program = self._with_loops_that_suit(
+                        lambda: self._captures.translate(
+                            arguments, batch.shapes, context, use, samples, translation
+                        )
                     )
             except (Error, MemoryError):
                 raise

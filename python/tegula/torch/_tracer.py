@@ -127,6 +127,7 @@ class Tracer(SchemaCheckMode):  # PyTorch lets only its own three classes of mod
         self._spare: set[fx.Node] = set()  # those that are kept only if they are used
         self._observer: Observer | None = None
         self.region: Any = None
+        self.has_loops = False  # whose bodies are recorded once
         self.fake_mode.shape_env.on_assumption = self._assume
 
     def add_input(self, fake: Tensor, *stands_for: Tensor) -> Tensor:
@@ -150,6 +151,8 @@ class Tracer(SchemaCheckMode):  # PyTorch lets only its own three classes of mod
             self,
         ):
             results = function()
+        if self.has_loops and self._calls.differentiates:
+            raise UnsupportedError("forward takes a gradient, which may pass through a loop")
         self.graph.output(mapped(lambda x: self._argument(x, self._has_gradients), results))
         for node in reversed(self.graph.nodes) if self._spare else ():
             if node in self._spare and not node.users:

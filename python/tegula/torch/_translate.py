@@ -17,13 +17,14 @@ from tegula import _activity
 from tegula.errors import InvalidError, UnsupportedError
 from tegula.torch._anchors import name_result
 from tegula.torch._builder import Builder, Operand, Value, numbered
-from tegula.torch._control.regions import MERGED
+from tegula.torch._control.regions import MERGED, loop_around
 from tegula.torch._control.translation import Control
 from tegula.torch._dispatch import complete, concrete, typed
 from tegula.torch._geometry import Geometry, shares_memory
 from tegula.torch._graph import Place
 from tegula.torch._operators import note_loss
 from tegula.torch._operators.complex import as_complex, as_reals
+from tegula.torch._operators.losses import refuse_weighted_loss
 from tegula.torch._operators.table import Operator
 from tegula.torch._tensors import leaves_of
 from tegula.torch._tracer import PLACE, REGION, RESULT, WITHOUT_GRADIENTS, works_in_place
@@ -237,7 +238,9 @@ class Translation:
             arguments = complete(op, read, {})
         self._builder.geometries = _fake(node.args[0] if node.args else None), _fake(node)
         result = self._control.apply(node, op, arguments)
-        if self._depth == 0 and isinstance(result, Value):
+        if self._depth == 0 and isinstance(result, Value) and loop_around(self._control.region):
+            refuse_weighted_loss(self._builder, node, result)
+        elif self._depth == 0 and isinstance(result, Value):
             note_loss(self._builder, node, result)
             name_result(self._builder, result)
             if (

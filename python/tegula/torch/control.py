@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from tegula.errors import InvalidError
+from tegula.torch._control.following import present_structures
+from tegula.torch._control.loops import counts_its_calls
 from tegula.torch.markers import isRunningOnIpu
 
 
@@ -25,10 +27,18 @@ def _check_inputs(name: str, inputs: Any) -> None:
 def for_loop(count: int, body: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
     """Calls `body` so many times, first on copies of the inputs and then on its own results."""
     _check_inputs("the inputs of for_loop", inputs)
+
+    def trip(*state: Tensor) -> list[Tensor]:
+        if len(results := _as_list(body(*state))) != len(inputs):
+            raise InvalidError(f"the body of for_loop takes {len(inputs)} tensors, and gives {len(results)}")
+        return results
+
+    structures = present_structures() if isRunningOnIpu() and not counts_its_calls(body) else None
+    if structures and (results := structures.for_loop(count, trip, inputs)):
+        return results
     state = [x.clone() for x in inputs]
     for _ in range(count):
-        if len(state := _as_list(body(*state))) != len(inputs):
-            raise InvalidError(f"the body of for_loop takes {len(inputs)} tensors, and gives {len(state)}")
+        state = trip(*state)
     return state
 
 

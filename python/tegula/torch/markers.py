@@ -28,7 +28,20 @@ for _schema in (
     _name = _library.define(_schema + " -> Tensor")
     _library.impl(_name, lambda x, *_settings: x.clone(), "CompositeExplicitAutograd")
 
-# These are for `_autograd`, `_buffers` and `host_functions`.
+
+def _open_loop(state: list[Tensor], *_settings: Any) -> list[Tensor]:
+    """The trip, whether it is made, and the state."""
+    trip, running = (state[0].new_empty((), dtype=dtype) for dtype in (torch.int64, torch.bool))
+    return [trip, running, *(x.clone() for x in state)]
+
+
+def _close_loop(
+    _running: Tensor, _goes_on: Tensor | None, state: list[Tensor], slices: list[Tensor], count: int
+) -> list[Tensor]:
+    return [*(x.clone() for x in state), *(x.expand(count, *x.shape).contiguous() for x in slices)]
+
+
+# These are for `_autograd`, `_buffers`, `_control.loops` and `host_functions`.
 for _schema, _function in {
     "alias(Tensor x) -> Tensor": torch.clone,
     "upstream(Tensor result) -> Tensor": torch.empty_like,
@@ -39,6 +52,9 @@ for _schema, _function in {
     " -> Tensor[]": lambda _inputs, forms, *_rest: [form.clone() for form in forms],
     "custom_gradient(Tensor[] results, Tensor[] upstreams, Tensor[] operands, Tensor[] gradients,"
     " bool is_hook) -> Tensor[]": lambda results, *_rest: [result.clone() for result in results],
+    "open_loop(Tensor[] state, int? count, Tensor? condition, int kept) -> Tensor[]": _open_loop,
+    "close_loop(Tensor running, Tensor? goes_on, Tensor[] state, Tensor[] slices, int count)"
+    " -> Tensor[]": _close_loop,
 }.items():
     _library.impl(_library.define(_schema), _function, "CompositeExplicitAutograd")
 

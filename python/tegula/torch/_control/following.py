@@ -23,6 +23,7 @@ from tegula.errors import UnsupportedError
 from tegula.torch._control.bytecode import Block, code_of
 from tegula.torch._control.constants import known_elements, outside_capture
 from tegula.torch._control.finiteness import truth_when_finite
+from tegula.torch._control.loops import Loops
 from tegula.torch._control.packed import PackedSequences
 from tegula.torch._control.regions import BRANCH_REMEDY, PythonRegion
 from tegula.torch._control.structured import Structured, as_truth
@@ -90,10 +91,10 @@ class _Hits:
 class _Following(TorchFunctionMode):
     """It must be the innermost mode, so that the others see the branches that it calls."""
 
-    def __init__(self, tracer: Tracer, trips: int) -> None:
+    def __init__(self, tracer: Tracer, loops: Loops) -> None:
         super().__init__()
         self._tracer = tracer
-        self._structured = Structured(tracer, trips)
+        self.structured = Structured(tracer, loops)
         self._packed = PackedSequences(tracer)
         self._open: list[PythonRegion] = []
         self._is_closing = False
@@ -115,10 +116,10 @@ class _Following(TorchFunctionMode):
         self.close_regions()
         kwargs = kwargs or {}
         if isinstance(function, torch._ops.HigherOrderOperator) and hasattr(
-            self._structured, function.name()
+            self.structured, function.name()
         ):
             with self:
-                return getattr(self._structured, function.name())(*args, **kwargs)
+                return getattr(self.structured, function.name())(*args, **kwargs)
         if stand_in := self._packed.stand_in(function, args):
             return stand_in(*args, **kwargs)
         if function is Tensor.__format__ and (known := known_elements(self._tracer, args[0])) is not None:
@@ -297,11 +298,18 @@ def _listing(plain: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
     return tolist
 
 
+def present_structures() -> Structured | None:
+    """Those of the capture that this thread is making."""
+    if following := _active.get():
+        following.close_regions()
+    return following.structured if following else None
+
+
 @contextlib.contextmanager
-def following_values(tracer: Tracer, trips: int) -> Iterator[None]:
+def following_values(tracer: Tracer, loops: Loops) -> Iterator[None]:
     """For the run of `forward` that is captured. Other threads go on as usual."""
     with contextlib.ExitStack() as undo:
-        following = _Following(tracer, trips)
+        following = _Following(tracer, loops)
         undo.callback(_active.reset, _active.set(following))
         for kind in (Tensor, *SYMBOLIC):
             undo.enter_context(patch.object(kind, "__bool__", _deciding(kind.__bool__)))

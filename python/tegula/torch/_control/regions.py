@@ -28,12 +28,19 @@ class Region:
     condition: fx.Node  # a bool with no axes, from the parent
     merges: set[fx.Node] = field(default_factory=set)  # the parent's nodes that may read this one's
     is_pythons: bool = False  # a block that PyTorch would skip, and not one of its own operators
+    is_loop: bool = False  # a body, which runs for as long as the condition holds
 
 
 def lies_in(inner: Region | None, outer: Region | None) -> bool:
     while inner is not None and inner is not outer:
         inner = inner.parent
     return inner is outer
+
+
+def loop_around(region: Region | None) -> Region | None:
+    while region is not None and not region.is_loop:
+        region = region.parent
+    return region
 
 
 @contextlib.contextmanager

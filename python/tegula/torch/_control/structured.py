@@ -1,4 +1,4 @@
-"""PyTorch's `cond`, `while_loop` and `scan`, within a capture."""
+"""PyTorch's `cond`, `while_loop` and `scan`, and PopTorch's `for_loop`, within a capture."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -10,12 +10,12 @@ from torch.utils import _pytree as pytree
 
 from tegula.errors import InvalidError, UnsupportedError
 from tegula.torch._control.constants import known_truth
+from tegula.torch._control.loops import MOST_WRITTEN_TRIPS, Loop, Loops, repeat
 from tegula.torch._control.regions import Region, entering, merge
 from tegula.torch._symbols import SYMBOLIC
 from tegula.torch._tracer import Tracer
 
 UNFINISHED = "the loop has not ended after {} trips"
-FIRST_TRIPS, MOST_TRIPS = 8, 1024
 
 
 def as_truth(x: Any) -> Tensor:
@@ -26,11 +26,10 @@ def as_truth(x: Any) -> Tensor:
 
 
 class Structured:
-    """Its methods are named as the operators are, and take their arguments. A loop that no constant bounds
-    gets so many `trips`."""
+    """Its methods are named as the operators are, and take their arguments."""
 
-    def __init__(self, tracer: Tracer, trips: int) -> None:
-        self._tracer, self._trips = tracer, trips
+    def __init__(self, tracer: Tracer, loops: Loops) -> None:
+        self._tracer, self._loops = tracer, loops
 
     def _decided(self, condition: Any) -> bool | None:
         if isinstance(condition, Tensor):
@@ -70,30 +69,61 @@ class Structured:
     def while_loop(
         self, goes_on: Callable[..., Any], body: Callable[..., Any], state: Any, constants: Sequence[Any]
     ) -> Any:
+        leaves = pytree.tree_leaves(state)
+        if self._loops.are_written_out:
+            return self._written_while(goes_on, body, state, constants)
+        if self._decided(condition := goes_on(*leaves, *constants)) is False:
+            return state
+        loop = Loop(self._tracer, self._loops, leaves, None, as_truth(condition))
+        with loop.body() as carried:
+            leaves, nest = pytree.tree_flatten(body(*carried, *constants))
+            truth = as_truth(goes_on(*leaves, *constants))
+        results = loop.close(leaves, truth)
+        loop.bound_by_counters(leaves, truth)
+        return pytree.tree_unflatten(results, nest)
+
+    def _written_while(
+        self, goes_on: Callable[..., Any], body: Callable[..., Any], state: Any, constants: Sequence[Any]
+    ) -> Any:
         """Each trip that may not be made is a region within the one before."""
         trips: list[tuple[contextlib.ExitStack, Region, Tensor, Any]] = []
         with contextlib.ExitStack() as unwinding:
-            for _ in range(MOST_TRIPS + 1):
+            for _ in range(MOST_WRITTEN_TRIPS + 1):
                 condition = goes_on(*pytree.tree_leaves(state), *constants)
                 if (decided := self._decided(condition)) is False:
                     break
-                if decided is None and len(trips) == self._trips:
-                    torch._assert_async(~as_truth(condition), UNFINISHED.format(self._trips))
+                if decided is None and len(trips) == self._loops.trips:
+                    torch._assert_async(~as_truth(condition), UNFINISHED.format(self._loops.trips))
                     break
                 if decided is None:
                     trip, truth = unwinding.enter_context(contextlib.ExitStack()), as_truth(condition)
                     trips.append((trip, trip.enter_context(entering(self._tracer, truth)), truth, state))
                 state = body(*pytree.tree_leaves(state), *constants)
             else:
-                raise UnsupportedError(f"a while_loop is written out, for at most {MOST_TRIPS} trips")
+                raise UnsupportedError(f"a while_loop is written out, for at most {MOST_WRITTEN_TRIPS} trips")
             for trip, region, truth, before in reversed(trips):
                 trip.close()
                 state = self._merged([region], truth, state, before)
         return state
 
     def scan(self, step: Callable[..., Any], state: Any, xs: Any, additional_inputs: Sequence[Any]) -> Any:
+        if not self._loops.are_written_out and (length := int(xs[0].shape[0])) > 1:
+            loop = Loop(self._tracer, self._loops, pytree.tree_leaves(state), length, None)
+            with loop.body() as carried:
+                slices = [x.index_select(0, loop.trip.view(1)).squeeze(0) for x in xs]
+                state, output = step(*carried, *slices, *additional_inputs)
+            leaves, nest = pytree.tree_flatten((state, output))
+            parts = [x for x in pytree.tree_leaves(output) if x is not None]
+            results = iter(loop.close(pytree.tree_leaves(state), None, parts))
+            return pytree.tree_unflatten([x if x is None else next(results) for x in leaves], nest)
         outputs = []
-        for slices in zip(*(x.unbind(0) for x in xs), strict=True):
-            state, output = step(*pytree.tree_leaves(state), *slices, *additional_inputs)
+        for rows in zip(*(x.unbind(0) for x in xs), strict=True):
+            state, output = step(*pytree.tree_leaves(state), *rows, *additional_inputs)
             outputs.append(output)
         return state, pytree.tree_map(lambda *ys: None if ys[0] is None else torch.stack(ys), *outputs)
+
+    def for_loop(self, count: int, body: Callable[..., list[Any]], inputs: Sequence[Tensor]) -> Any:
+        """None if it is to be written out."""
+        if self._loops.are_written_out or count < 2 or not inputs:
+            return None
+        return repeat(self._tracer, self._loops, count, body, inputs)

@@ -10,16 +10,18 @@ from tegula.errors import UnsupportedError
 from tegula.torch._builder import Builder, Merge, Operand, Value
 from tegula.torch._control import selected, selecting  # noqa: F401 (importing them fills the tables)
 from tegula.torch._control.counts import Counts, Number, Selection, bare, where
-from tegula.torch._control.regions import Region, lies_in
+from tegula.torch._control.regions import Region, lies_in, loop_around
 from tegula.torch._control.step import ON_SELECTIONS, SELECTING, Step
-from tegula.torch._dispatch import Arguments, Follow, apply, complete
+from tegula.torch._dispatch import Arguments, Follow, apply, complete, concrete, typed
 from tegula.torch._geometry import RESULT, Geometry
+from tegula.torch._graph import CLOSES_LOOP, OPENS_LOOP
 from tegula.torch._symbols import SYMBOLIC, Sizes, node_of
 from tegula.torch._tensors import leaves_of
 from tegula.torch._tracer import REGION
 
 aten = torch.ops.aten
 
+_DEEPEST_GUARD = 16
 _ITEMS = aten.item.default, aten._local_scalar_dense.default
 _OF_NUMBERS = *_ITEMS, aten._assert_scalar.default
 _FILLS = "scalar_tensor", "full", "full_like", "new_full", "fill"
@@ -72,9 +74,11 @@ class Control:
         if region not in self._predicates and region is not None:
             self._enter(region.parent)
             own, outer = self._read(region.condition), self._predicates[region.parent]
-            both = own if outer is None else self.counts.run(torch.logical_and, outer, own)
+            both = own if outer is None or region.is_loop else self.counts.run(torch.logical_and, outer, own)
             self._predicates[region] = Value(name := self._builder.name(both), (), torch.bool)
-            self._guards[region] = *self._builder.guards, name
+            # A predicate includes those around it, so it can do without them past the library's limit.
+            is_deep = len(self._builder.guards) >= _DEEPEST_GUARD and not region.is_loop
+            self._guards[region] = *self._guards[loop_around(region) if is_deep else region.parent], name
         self.region, self._builder.guards = region, self._guards[region]
 
     def within(self, region: Region | None, work: Callable[[fx.Node], Any], node: fx.Node) -> Any:
@@ -102,6 +106,8 @@ class Control:
         """What a tensor holds after a write in the present region."""
         if lies_in(home := base.meta.get(REGION), self.region):
             return new
+        if loop_around(home) is not loop_around(self.region):
+            raise UnsupportedError("a loop's body changes a tensor from outside it")
         predicate, before = self._predicates[self.region], old()
         new = self.within(home, lambda _: self.counts.run(where, predicate, new, before), base)
         region = self.region
@@ -113,6 +119,8 @@ class Control:
 
     def note_merge(self, region: Region, new: Any, old: Any) -> None:
         """`new` equals `old` where PyTorch skips the region."""
+        if loop_around(region):
+            raise UnsupportedError("a loop's body has a block that may be skipped")
         predicate, otherwise = self._predicates.get(region), old.name if isinstance(old, Value) else None
         if isinstance(predicate, Value) and isinstance(new, Value) and new.name != otherwise:
             self._builder.merges.setdefault(new.name, Merge(predicate.name, otherwise))
@@ -165,6 +173,8 @@ class Control:
 
     def _refuse_lasting(self, step: Step) -> None:
         updates = step["running_mean"] and (step["training"] or step["use_input_stats"])
+        if step.op is torch.ops.tegula.host.default and loop_around(self.region):
+            raise UnsupportedError("a loop's body calls the host")
         if updates or (step.op.namespace == "tegula" and step.name in _LASTING):
             raise UnsupportedError(
                 "it has an effect, which a branch that depends on values cannot hold back; move it out"
@@ -196,7 +206,22 @@ class Control:
             return [self._described(*pair) for pair in zip(x, source, strict=True)]
         return Selection(x, self.counts.sizes(source.meta[RESULT])) if isinstance(x, Operand) else x
 
+    def _bracket(self, op: Any, arguments: Arguments, fake: Any) -> Any:
+        """Those of a loop, as frontend/network/control.h has them."""
+        b, wanted = self._builder, concrete(self._builder, fake)
+        if op is torch.ops.tegula.open_loop.default:
+            count = None if arguments["count"] is None else b.integers(arguments["count"])
+            inputs = [count, arguments["condition"], *arguments["state"]]
+            names = b.node(OPENS_LOOP, inputs, len(wanted), **{"tegula.kept_trips": arguments["kept"]})
+            return typed(names, wanted)
+        running, goes_on = arguments["running"], arguments["goes_on"]
+        inputs = [running if goes_on is None else goes_on, *arguments["state"], *arguments["slices"]]
+        with b.guarded_by((*b.guards, running.name)):
+            return typed(b.node(CLOSES_LOOP, inputs, len(wanted)), wanted)
+
     def apply(self, node: fx.Node, op: Any, arguments: Arguments) -> Any:
+        if op in (torch.ops.tegula.open_loop.default, torch.ops.tegula.close_loop.default):
+            return self._bracket(op, arguments, node.meta[RESULT])
         is_plain = self.region is None and not self.counts.has_symbols and op not in _OF_NUMBERS
         if is_plain and op.overloadpacket.__name__ not in SELECTING:
             return self._plainly(op, arguments, node.meta[RESULT])

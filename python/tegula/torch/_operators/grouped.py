@@ -38,7 +38,7 @@ def _unstacked(b: Builder, matrix: Operand) -> Operand | str:
         return matrix
     stack, index = found
     if stack.name not in b.unstacked:
-        with b.beside(b.graph.producers.get(stack.name)):
+        with b.guarded_by(b.graph.guards_of(stack.name)):
             count = stack.shape[0]
             b.unstacked[stack.name] = b.node("Split", [stack, b.integers([1] * count)], count)
     return b.reshape(b.unstacked[stack.name][int(b.graph.constants[index])], matrix.shape)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from tegula.errors import UnsupportedError
 from tegula.torch._builder import Builder, ClassLoss, Operand, Value
 from tegula.torch._operators.table import composite, rule
 from tegula.torch._tracer import CALL
@@ -24,6 +25,15 @@ def _is_loss(node: fx.Node) -> bool:
         users = (user for user in node.users if user.target is not torch.ops.aten.detach.default)
         return all(user.meta.get(CALL) != call for user in users)
     return str(node.target).startswith("aten.") and bool(_LOSS_NAME.search(str(node.target)))
+
+
+def refuse_weighted_loss(b: Builder, node: fx.Node, result: Value) -> None:
+    """In a loop's body. A mean whose divisor is data is taken over the whole step, for each trip apart."""
+    origin = b.graph.origin(result.name, "Identity", "Reshape", "Cast")
+    last = b.graph.producers.get(origin)
+    divides = last is not None and last.op_type == "Div" and last.inputs[1] not in b.graph.constants
+    if _is_loss(node) and not result.ndim and (origin in b.divisors or divides):
+        raise UnsupportedError("a loop's body takes a mean over the labels that count")
 
 
 def note_loss(b: Builder, node: fx.Node, result: Value) -> None:
