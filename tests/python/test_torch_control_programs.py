@@ -201,6 +201,15 @@ def test_the_program_does_not_grow_with_the_trips(capfd, monkeypatch):
     assert len(sets_for(3)) == len(sets_for(300))
 
 
+def test_a_plan_counts_the_trips():
+    def flops_for(count):
+        model = Function(lambda x: poptorch.for_loop(count, model.layer, [x])[0]).eval()
+        model.layer = nn.Linear(WIDTH, WIDTH)
+        return poptorch.plan(model, torch.ones(ROWS, WIDTH))["flops"]
+
+    assert [flops_for(count) for count in (3, 300)] == [count * 2 * ROWS * WIDTH**2 for count in (3, 300)]
+
+
 def test_inference_makes_any_number_of_trips_with_one_program(tmp_path):
     model, x = Iterated(), torch.randn(2 * ROWS, WIDTH)
     executor = poptorch.inferenceModel(model, poptorch.Options().replicationFactor(2))
