@@ -248,8 +248,8 @@ class Model(Parts, Generic[In, Out]):
         for node, about, params, shims in zip(nodes, msg["nodes"], msg["params"], msg["shims"], strict=True):
             if len(shims) != len(node.shims):
                 return f"they hold {len(shims)} shims for layer '{node.name}', which has {len(node.shims)}"
-            for name, size in about["dims"].items():
-                own = node._table(DIM)
+            own = node._table(DIM)
+            for name, size in about["dims"].items() if about["dims"] != own else ():
                 if name not in own or (own[name] is not None and size not in (None, own[name])):
                     return f"they give layer '{node.name}' a dimension {name} of {size}"
             for name, value in params.items() if strict else ():
@@ -265,14 +265,20 @@ class Model(Parts, Generic[In, Out]):
         nodes = list(self.walk())
         if reason := self._mismatch(nodes, msg, strict=False):
             raise ValueError(f"cannot load these layers: {reason}; build the tree as it was built when saved")
-        for index, (node, about) in enumerate(zip(nodes, msg["nodes"], strict=True)):
-            dims = {name: size for name, size in about["dims"].items() if size is not None}
-            refs = {name: None if place is None else nodes[place] for name, place in about["refs"].items()}
-            params = {name: copy.copy(value) for name, value in msg["params"][index].items()}
-            node._fill(about["name"], (), {DIM: dims, PARAM: params, REF: refs})
-            for name, data in msg["attrs"][index].items():
+        columns = (msg[key] for key in ("nodes", "params", "attrs", "shims"))
+        for node, about, params, attrs, shims in zip(nodes, *columns, strict=True):
+            node.name = about["name"]
+            for name, size in about["dims"].items() if about["dims"] != node._table(DIM) else ():
+                if size is not None:
+                    node._set(DIM, name, size)
+            for name, value in params.items():
+                node._set(PARAM, name, copy.copy(value))
+            for name, place in about["refs"].items():
+                node._set(REF, name, None if place is None else nodes[place])
+                node._targets = node._table(REF)
+            for name, data in attrs.items():
                 node.attrs[name] = storage.deserialize_attr(node.attrs.get(name), data, name, node)
-            for shim, data in zip(node.shims, msg["shims"][index], strict=True):
+            for shim, data in zip(node.shims, shims, strict=True) if shims else ():
                 shim.from_bytes(data)
         return self
 

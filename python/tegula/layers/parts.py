@@ -15,6 +15,7 @@ DIM, PARAM, GRAD, REF = lib.TG_LAYER_DIM, lib.TG_LAYER_PARAM, lib.TG_LAYER_GRAD,
 _WORDS = {DIM: "dimension", PARAM: "parameter", GRAD: "gradient", REF: "reference"}
 _PRESENCES = {lib.TG_PRESENCE_UNKNOWN: False, lib.TG_PRESENCE_UNSET: None, lib.TG_PRESENCE_SET: True}
 _KEPT = DIM, PARAM
+_F32 = np.dtype(np.float32)
 _ARRAY = ffi.typeof("tg_array *")
 
 handles: "WeakValueDictionary[Any, Any]" = WeakValueDictionary()  # by pointer
@@ -131,8 +132,8 @@ class Parts:
 
     def _lend(self, part: int, name: str, value: Array) -> Array:
         array = dense(value)
-        if name in self._weights:
-            array = array.astype(np.float32, copy=False)
+        if array.dtype is not _F32 and name in self._weights:
+            array = array.astype(_F32, copy=False)
         if not array.flags.behaved:
             array = array.copy()
         struct = ffi.new(_ARRAY, (ffi.NULL, *_described(array.dtype, array.shape), ffi.from_buffer(array)))
