@@ -291,6 +291,36 @@ def counting(model, x):
     return poptorch.for_loop(3, body, [x])[0]
 
 
+def changing_late(model, x):
+    layers = iter([model.layer] * 3 + [torch.sin])
+    return poptorch.for_loop(4, lambda h: next(layers)(h), [x])[0]
+
+
+def popping(model, x):
+    scales = [3, 1, 1, 1]
+    return poptorch.for_loop(4, lambda h: model.layer(h) * scales.pop(), [x])[0]
+
+
+class Counter:
+    calls = 0
+
+    def __call__(self, h):
+        self.count()
+        return h.sin() if self.calls < 4 else -h
+
+    def count(self):
+        self.calls += 1
+
+
+def counting_elsewhere(_model, x):
+    return poptorch.for_loop(4, Counter(), [x])[0]
+
+
+def collecting(model, x):
+    states = []
+    return poptorch.for_loop(4, lambda h: (states.append(h), model.layer(h))[1], [x])[0] + len(states)
+
+
 def writing(model, x):
     total = x.clone()
     return poptorch.for_loop(3, lambda h: model.layer(total.add_(h).clone()), [x])[0] + total
@@ -316,7 +346,11 @@ class Applied(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "function", [growing, normalising, changing_layers, counting, writing, differentiating, classifying]
+    "function",
+    [
+        *(growing, normalising, writing, differentiating, classifying),
+        *(changing_layers, changing_late, popping, counting, counting_elsewhere, collecting),
+    ],
 )
 def test_trips_that_differ_are_written_out(function):
     follow(Applied(function), (torch.randn(ROWS, WIDTH),), steps=2)

@@ -153,7 +153,8 @@ class Reads:
         self._thread: int | None = None  # whose reads count
 
     @contextlib.contextmanager
-    def noting(self, call: Call | None = None) -> Iterator[None]:
+    def noting(self, call: Call | None = None, function: Any = None) -> Iterator[None]:
+        """The reads of the model's code in a `call`, or those of a `function`."""
         with self._patches:
             self._show_reads(nn.Module)
             self._show_reads(nn.Parameter)
@@ -164,6 +165,7 @@ class Reads:
                     self._entries.append((module._buffers, name))
                     self._explore(module._buffers[name], f"self.{path}".rstrip(".") + f".{name}")
             self._explore(self._hooks, "a hook")
+            self._explore(function, "the function")
             for container in call.containers.values() if call else ():
                 self._show_reads(type(container))
             for path, atom in call.atoms.items() if call else ():

@@ -1,5 +1,6 @@
 """PopTorch's loop and branch. Outside Tegula they are plain Python, so the model still runs there."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from tegula.errors import InvalidError
 from tegula.torch._control.following import present_structures
-from tegula.torch._control.loops import counts_its_calls
 from tegula.torch.markers import isRunningOnIpu
 
 
@@ -24,16 +24,17 @@ def _check_inputs(name: str, inputs: Any) -> None:
             raise InvalidError(f"{name} must be tensors, and item {index} is {x!r}; use torch.tensor")
 
 
+def _trip(body: Callable[..., Any], *state: Tensor) -> list[Tensor]:
+    if len(results := _as_list(body(*state))) != len(state):
+        raise InvalidError(f"the body of for_loop takes {len(state)} tensors, and gives {len(results)}")
+    return results
+
+
 def for_loop(count: int, body: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
     """Calls `body` so many times, first on copies of the inputs and then on its own results."""
     _check_inputs("the inputs of for_loop", inputs)
-
-    def trip(*state: Tensor) -> list[Tensor]:
-        if len(results := _as_list(body(*state))) != len(inputs):
-            raise InvalidError(f"the body of for_loop takes {len(inputs)} tensors, and gives {len(results)}")
-        return results
-
-    structures = present_structures() if isRunningOnIpu() and not counts_its_calls(body) else None
+    trip = functools.partial(_trip, body)
+    structures = present_structures() if isRunningOnIpu() else None
     if structures and (results := structures.for_loop(count, trip, inputs)):
         return results
     state = [x.clone() for x in inputs]

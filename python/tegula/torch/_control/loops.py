@@ -3,19 +3,19 @@
 Whatever cannot be followed in that form raises, and `forward` is then captured with its loops written out."""
 
 import contextlib
-import dis
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from tegula.errors import UnsupportedError
 from tegula.torch._control.constants import most_trips, outside_capture
 from tegula.torch._control.regions import Region, lies_in
 from tegula.torch._decisions import is_from_values
+from tegula.torch._reads import Reads
 from tegula.torch._tensors import leaves_of
 from tegula.torch._tracer import REGION, Tracer
 
@@ -102,22 +102,15 @@ def _recorded(tracer: Tracer, run: Callable[[], list[Any]]) -> tuple[list[Any], 
 def repeat(
     tracer: Tracer, loops: Loops, count: int, body: Callable[..., list[Any]], inputs: Sequence[Tensor]
 ) -> list[Tensor]:
-    """The body is any Python, so it is run twice, to see that it does the same each time."""
-    loop = Loop(tracer, loops, inputs, count, None)
+    """The body is any Python. If its second trip does what the first did, and changes nothing that it reads,
+    so do all the others."""
+    loop, reads = Loop(tracer, loops, inputs, count, None), Reads(nn.Module())
     runs = []
-    for _ in range(2):
-        with loop.body():
+    for noting in contextlib.nullcontext(), reads.noting(function=body):
+        with loop.body(), noting:
             runs.append(_recorded(tracer, lambda: body(*(x.clone() for x in loop.state))))
+    if changed := [*reads.iterators, *(place.name for place in reads.changed())]:
+        raise UnsupportedError(f"each trip of a for_loop changes {changed[0]}")
     if runs[0][1] != runs[1][1]:
         raise UnsupportedError("the body of a for_loop does something else in its second trip")
     return loop.close(runs[0][0])
-
-
-def counts_its_calls(function: Any) -> bool:
-    """Whether it sets a variable or an attribute that outlives the call."""
-    code = getattr(function, "__code__", None)
-    return code is not None and any(
-        step.opname in ("STORE_GLOBAL", "STORE_ATTR")
-        or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
-        for step in dis.get_instructions(code)
-    )
