@@ -16,7 +16,7 @@
 enum { MAPPED, RESIDENT, OF_FILES, CODE, UNUSED, WRITABLE, FIELD_COUNT };
 
 /* The first bounds hold for several processes together. */
-enum { BOUND_COUNT = 5, SHARED_BOUND_COUNT = 2, MEBIBYTE = 1 << 20 };
+enum { BOUND_COUNT = 5, SHARED_BOUND_COUNT = 2, MEBIBYTE = 1 << 20, RUNNING_CODE_BYTES = 16 << 20 };
 
 typedef struct bound {
     const char *name;
@@ -83,9 +83,10 @@ tg_status tg_memory_budget_check_share(double wanted, int32_t process_count) {
     list_bounds(bounds);
     for (int i = 0; i < SHARED_BOUND_COUNT; i++) bounds[i].limit /= process_count;
     read_use(used);
-    /* The system can drop the pages of files. */
+    /* The system can drop the pages of files, but those of the running code would only come back. */
     used[RESIDENT] =
-        tg_max(used[RESIDENT] - used[OF_FILES], atomic_load_explicit(&taken_bytes, memory_order_relaxed));
+        tg_max(used[RESIDENT] - used[OF_FILES], atomic_load_explicit(&taken_bytes, memory_order_relaxed)) +
+        tg_min(used[OF_FILES], RUNNING_CODE_BYTES);
     const bound *tightest = bounds;
     for (const bound *each = bounds; each != bounds + BOUND_COUNT; each++)
         if (each->limit - used[each->field] < tightest->limit - used[tightest->field]) tightest = each;
