@@ -394,6 +394,31 @@ def test_what_one_body_may_hold(function):
     assert not executor._programs._loops.are_written_out
 
 
+def hooked(h):
+    if h.requires_grad:
+        h.register_hook(torch.neg)
+    return h.tanh()
+
+
+LOOPS = {
+    "for": lambda body, x: poptorch.for_loop(3, body, [x])[0],
+    "while": lambda body, x: while_loop(
+        lambda i, _h: i < 3, lambda i, h: (i + 1, body(h)), (torch.tensor(0), x)
+    )[1],
+    "scan": lambda body, x: scan(lambda state, row: ([body(state[0])], row + 1), x, x)[0],
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("own", [Reversed.apply, hooked])
+def test_a_state_that_starts_without_a_gradient_keeps_its_own_backward_pass(loop, own):
+    def run(model, x):
+        return LOOPS[loop](lambda h: model.layer(own(h * 2)), x.detach())
+
+    executor = follow(Applied(run), (torch.randn(ROWS, WIDTH),), steps=2)
+    assert not executor._programs._loops.are_written_out
+
+
 def test_a_check_in_a_loop_is_made_in_every_trip():
     def body(h):
         torch._assert_async((h != 3).all(), "three")

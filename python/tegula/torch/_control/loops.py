@@ -49,6 +49,10 @@ class Loop:
         _check_state(state, state)
         self._tracer, self._first = tracer, state
         self.trip, running, *self.state = torch.ops.tegula.open_loop(state, count, condition, loops.trips)
+        # A trip may bring weights into any part of the state. Custom functions and hooks must expect that.
+        for x in self.state:
+            if torch.is_grad_enabled() and x.is_floating_point() and not x.requires_grad:
+                x.requires_grad_()
         self._opening: Any = tracer.node_of(running).args[0]
         self._running = running
         self._region = Region(tracer.region, tracer.node_of(running), is_loop=True)
