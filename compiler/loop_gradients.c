@@ -250,6 +250,34 @@ static tg_value sequence_gradient(const reverser *self, const target *each) {
     return tg_reshape(graph, tg_move_axis(graph, slices, 0, 1), whole);
 }
 
+static bool is_stacked(const tg_graph *graph, tg_value trip, int32_t first) {
+    for (int32_t n = first; n < graph->nodes.count; n++) {
+        const tg_node *node = graph->nodes.items[n];
+        if (node->op == &tg_op_loop_stack && node->inputs[TG_LEAVING_STATE] == trip) return true;
+    }
+    return false;
+}
+
+/* Only an inner loop's copy keeps its state, by nodes from `first` on. If that had too little room, it would
+ * fail after some weights were updated. So the loop itself keeps its trips' numbers, and fails in time. */
+static void check_inner_trips(const reverser *self, int32_t closing, int32_t first) {
+    tg_graph *graph = self->graph;
+    const tg_node *opening = tg_graph_info(graph, self->forward.running)->producer;
+    graph->guard = self->closing->guard;
+    graph->phase = self->closing->phase;
+    for (int32_t n = closing - 1; graph->status == TG_OK && graph->nodes.items[n] != opening; n--) {
+        const tg_node *node = graph->nodes.items[n];
+        if (node->op->in_loop != TG_CLOSES_LOOP) continue;
+        const tg_loop inner = {node->inputs[TG_CLOSE_RUNNING], node->inputs[TG_CLOSE_TRIP], TG_NO_VALUE};
+        if (!tg_loop_trips(graph, inner.running)->may_be_endless ||
+            !is_stacked(graph, self->copy_of[inner.trip], first))
+            continue;
+        const tg_value numbers = tg_loop_stack(graph, &inner, inner.trip, inner.trip);
+        if (graph->status == TG_OK) tg_graph_info(graph, numbers)->producer->is_kept = true;
+    }
+    graph->phase = TG_PHASE_INPUT_GRADIENT;
+}
+
 static void reverse(reverser *self, int32_t closing) {
     tg_graph *graph = self->graph;
     tg_differentiator *outer = self->outer;
@@ -265,6 +293,7 @@ static void reverse(reverser *self, int32_t closing) {
         seed_trip(self, self->leaving.items[n]);
     tg_differentiate(outer, begin, end);
     graph->layer = self->closing->layer;
+    check_inner_trips(self, closing, end);
     graph->guard = self->backward.running;
     for (target *each = self->targets.items; each != TG_END(self->targets); each++) end_trip(self, each);
     tg_loop_close(graph, &self->backward, tg_greater(graph, self->trip, zero),

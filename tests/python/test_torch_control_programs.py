@@ -242,6 +242,23 @@ def test_training_makes_room_for_more_trips():
         executor(x, torch.tensor([1.0, 9.0]))
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_an_inner_loop_with_too_little_room_fails_before_any_update(depth):
+    def run(model, x):
+        def nest(h, level):
+            if level:
+                return poptorch.for_loop(2, lambda h: nest(h, level - 1), [h])[0]
+            count, state = x.argmax() % 2 + 11, (torch.tensor(0), h)
+            return while_loop(lambda i, _h: i < count, lambda i, h: (i + 1, h.sin() + x / 4), state)[1]
+
+        return model.last(nest(x, depth))
+
+    model = Applied(run)
+    model.last = nn.Linear(WIDTH, WIDTH)
+    executor = follow(model, (torch.randn(ROWS, WIDTH),), steps=2)
+    assert not executor._programs._loops.are_written_out
+
+
 def test_a_counter_bounds_the_trips_that_are_kept():
     def run(x):
         state = torch.tensor(0), x
