@@ -334,6 +334,12 @@ def halved_after_use(name):
     return middle
 
 
+def halved_after_penalty(m, h):
+    penalty = F.mse_loss(m.inner.weight, m.teacher.weight)
+    m.inner.weight.data.mul_(0.5)
+    return h + penalty
+
+
 def renewed(m, h):
     m.inner._parameters["weight"] = m.inner.weight.detach() / 2
     return m.inner(h)
@@ -349,6 +355,7 @@ def renewed(m, h):
         (grown, None, "'centre' another shape"),
         (halved_after_use("inner"), None, "'inner.weight' at .* after its use"),
         (halved_after_use("teacher"), None, "'teacher.weight' at .* after its use"),
+        (halved_after_penalty, None, "'inner.weight' at .* after its use"),
         (renewed, None, "'inner.weight', which is trained"),
         (lambda m, h: h * m.norm.num_batches_tracked, None, "only counts"),
         (lambda _m, h: h.sum().backward() or h, None, "calls backward"),
@@ -386,6 +393,25 @@ def looked_up(m, h):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("middle", [masked, shrunk, looked_up])
 def test_a_trained_weight_that_forward_changes_is_updated_from_there(middle, layout):
+    follow(lambda: Model(middle), layout)
+
+
+def moved_biases(m, h):
+    y = m.inner(F.linear(h, m.teacher.weight, m.centre))
+    m.centre += h.detach().mean(0)
+    m.inner.bias.data.mul_(0.5)
+    return y
+
+
+def halved_factor(m, h):
+    y = h + F.linear(h.detach(), m.inner.weight)
+    m.inner.weight.data.mul_(0.5)
+    return y
+
+
+@pytest.mark.parametrize("middle", [moved_biases, halved_factor])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_what_no_gradient_reads_may_change_after_its_use(middle, layout):
     follow(lambda: Model(middle), layout)
 
 

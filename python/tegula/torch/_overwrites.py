@@ -21,6 +21,10 @@ _KEEPS_NOTHING = {aten.add, aten.add_, aten.sub, aten.sub_, aten.rsub, aten.neg,
 _KEEPS_NOTHING |= {aten.clone, aten.copy_, aten.to, aten.type_as, aten.reshape, aten.contiguous, aten.repeat}
 _KEEPS_NOTHING |= {aten.cat, aten.stack, aten.index, aten.index_select, aten.gather, aten.where}
 _KEEPS_NOTHING |= {aten.embedding, aten.embedding_bag}
+# The gradient of each operand reads only the others.
+_PRODUCTS = {aten.mul, aten.mul_, aten.mm, aten.mv, aten.bmm, aten.matmul, aten.einsum, aten.linear}
+_PRODUCTS |= {aten.addmm, aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d}
+_PRODUCTS |= {aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d}
 
 
 def _passes_gradients(node: fx.Node) -> bool:
@@ -43,15 +47,19 @@ def _differentiated(graph: fx.Graph, trained: Collection[fx.Node]) -> set[fx.Nod
 
 
 def _keeps(node: fx.Node, weight: Geometry, differentiated: set[fx.Node]) -> bool:
-    """Of several operands, each is kept for the gradients of the others."""
+    """Each operand but a bias is kept for the others' gradients, and except in a product for its own."""
     op: Any = node.target
-    operands = node.all_input_nodes
     if getattr(op, "namespace", "") != "aten" or node.meta.get(WITHOUT_GRADIENTS):
         return False
     if op.is_view or op.overloadpacket in _KEEPS_NOTHING:
         return False
+    given = dict(zip((argument.name for argument in op._schema.arguments), node.args, strict=False))
+    leaves = leaves_of([x for name, x in (given | node.kwargs).items() if name != "bias"])
+    operands = [x for x in leaves if isinstance(x, fx.Node)]
     others = [x for x in operands if not shares_memory(x.meta[RESULT], weight)]
-    return len(others) < len(operands) and (not others or not differentiated.isdisjoint(others))
+    uses = len(operands) - len(others)
+    readers = others if uses == 1 and op.overloadpacket in _PRODUCTS else operands
+    return uses > 0 and not differentiated.isdisjoint(readers)
 
 
 def refuse_late_writes(graph: fx.Graph, changed: Mapping[str, fx.Node], trained: Collection[fx.Node]) -> None:
