@@ -122,6 +122,22 @@ def test_a_tensor_data_set_is_loaded_as_pytorch_loads_it(sampler):
     assert ours.dataset is dataset
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("oddity", ["u16", "nested", "own batches", "patched rows", "no batches"])
+def test_an_odd_tensor_data_set_is_loaded_as_pytorch_loads_it(oddity, monkeypatch):
+    x = torch.arange(8).view(4, 2).to(torch.uint16 if oddity == "u16" else torch.float32)
+    column = torch.nested.nested_tensor(list(x)) if oddity == "nested" else x
+    dataset, settings = torch.utils.data.TensorDataset(column, column), {"batch_size": 2}
+    if oddity == "own batches":
+        dataset.__getitems__ = lambda indices: [(-x[index],) for index in indices]
+    elif oddity == "patched rows":
+        monkeypatch.setattr(type(dataset), "__getitem__", lambda _self, index: (-x[index],))
+    elif oddity == "no batches":
+        settings = {"batch_size": None, "collate_fn": torch.utils.data.default_collate}
+    ours = poptorch.DataLoader(poptorch.Options(), dataset, **settings)
+    torch.testing.assert_close(list(ours), list(torch.utils.data.DataLoader(dataset, **settings)))
+
+
 def test_named_buffers_are_uploaded():
     model = nn.BatchNorm1d(2, eps=1e-12).eval()
     executor = poptorch.inferenceModel(model, poptorch.Options().updatableNamedBuffers(["running_mean"]))

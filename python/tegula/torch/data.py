@@ -88,16 +88,21 @@ class _TensorRows:
         dataset: Any = loader.dataset
         return (
             type(dataset) is torch.utils.data.TensorDataset
+            and inspect.getmodule(dataset.__getitem__) is inspect.getmodule(type(dataset))  # not patched
+            and not hasattr(dataset, "__getitems__")
+            and loader.batch_sampler is not None
             and loader.collate_fn is torch.utils.data.default_collate
             and not loader.num_workers
             and all(type(x) is torch.Tensor and x.layout is torch.strided for x in dataset.tensors)
         )
 
     def __getitems__(self, indices: Any) -> Any:
-        if set(map(type, indices := list(indices))) != {int}:
-            return torch.utils.data.default_collate([self._dataset[index] for index in indices])
-        rows = torch.tensor(indices, device="cpu")
-        return [x[rows].contiguous() for x in self._dataset.tensors]
+        if set(map(type, indices := list(indices))) == {int}:
+            rows = torch.tensor(indices, device="cpu")
+            # PyTorch cannot gather from a named or nested tensor, nor in 2.8 from one of u16.
+            with contextlib.suppress(RuntimeError):
+                return [x[rows].contiguous() for x in self._dataset.tensors]
+        return torch.utils.data.default_collate([self._dataset[index] for index in indices])
 
 
 def _batches_in(rows: int, size: int, drop_last: bool) -> int:
