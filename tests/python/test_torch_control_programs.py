@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tegula.torch as poptorch
+from tegula.errors import UnsupportedError
 
 WIDTH, ROWS = 8, 4
 STRUCTURES = ["cond", "for", "while", "scan"]
@@ -371,6 +372,60 @@ class Applied(nn.Module):
 )
 def test_trips_that_differ_are_written_out(function):
     follow(Applied(function), (torch.randn(ROWS, WIDTH),), steps=2)
+
+
+def setting_an_item(model, x):
+    scales = {"x": 1.0}
+    return cond(x.sum() > 0, lambda: (scales.update(x=2.0), x)[1], lambda: model.layer(x)) * scales["x"]
+
+
+def setting_a_variable(model, x):
+    other = x
+
+    def then():
+        nonlocal other
+        other = y
+        return x
+
+    y = model.layer(x)
+    return cond(x.sum() > 0, then, lambda: y) * other
+
+
+def setting_an_attribute(model, x):
+    model.scale = 1.0
+    return cond(x.sum() > 0, lambda: x, lambda: (setattr(model, "scale", 2.0), -x)[1]) * model.scale
+
+
+def taking_an_item(model, x):
+    layers = iter([model.layer, torch.sin])
+    return next(layers)(cond(x.sum() > 0, lambda: next(layers)(x), lambda: x))
+
+
+@pytest.mark.parametrize(
+    "function", [setting_an_item, setting_a_variable, setting_an_attribute, taking_an_item]
+)
+def test_a_branch_that_changes_pythons_values_is_refused(function):
+    with pytest.raises(UnsupportedError, match="a branch of cond changes"):
+        poptorch.trainingModel(Applied(function))(torch.ones(ROWS, WIDTH))
+
+
+def putting_aside(model, x):
+    def then():
+        model.seen = model.layer(x)
+        return model.seen
+
+    return cond(x.sum() > 0, then, lambda: x)
+
+
+def writing_the_result(_model, x):
+    y = cond(x.sum() > 0, lambda: x, lambda: x * 3)
+    return y.add_(1) + x
+
+
+@pytest.mark.parametrize("function", [putting_aside, writing_the_result])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_what_a_branch_may_do(function, sign):
+    follow(Applied(function), (torch.full((ROWS, WIDTH), 9.0 * sign),), steps=2)
 
 
 class Reversed(torch.autograd.Function):

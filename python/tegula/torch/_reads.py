@@ -55,6 +55,7 @@ class Place:
     put: Callable[[Any], object]
     container: Any = None  # if the place is all that this holds
     is_read: bool = True
+    is_count: bool = False  # of a tensor's writes or a cache's uses, and no value of the user's
 
     def __post_init__(self) -> None:
         self.before = self.get()
@@ -180,6 +181,14 @@ class Reads:
         """The places that were read, and then changed."""
         return [place for place in self.places if place.is_read and place.is_changed()]
 
+    def values(self) -> Iterator[tuple[str, Any, Any]]:
+        """Each Python value within reach, read or not: its name, what it was and what it is."""
+        yield from ((place.name, place.before, place.get()) for place in self.places if not place.is_count)
+        for value, path, before in self._objects.values():
+            now = fields_of(value)
+            for name in (before.keys() | now.keys()) - _MODULE_NAMES:
+                yield f"{path}.{name}", before.get(name, ABSENT), now.get(name, ABSENT)
+
     def has_read(self, tensor: Tensor) -> bool:
         return (id(tensor), None) in self._explored
 
@@ -221,8 +230,11 @@ class Reads:
         def look_up(value: Any, name: str) -> Any:
             if self._thread == threading.get_ident() and not is_capture_paused():
                 self._thread = None
+                frame: Any = sys._getframe(1)
+                while frame.f_code is look_up.__code__:  # that of a branch's own `Reads`
+                    frame = frame.f_back
                 try:
-                    self._note(value, name)
+                    self._note(value, name, frame)
                 finally:
                     self._thread = threading.get_ident()
             return plain(value, name)
@@ -230,11 +242,11 @@ class Reads:
         kind.__getattribute__ = look_up
         self._patches.callback(setattr if own else delattr, kind, "__getattribute__", *filter(None, [own]))
 
-    def _note(self, value: Any, name: str) -> None:
+    def _note(self, value: Any, name: str, frame: types.FrameType) -> None:
         kind = type(value)
         if id(value) in self._own:
-            if not hasattr(Tensor, name) and is_users(sys._getframe(2)) and self._is_new(value, name):
-                self._line, path = _line_of(sys._getframe(2)), f"self.{self._own[id(value)]}.{name}"
+            if not hasattr(Tensor, name) and is_users(frame) and self._is_new(value, name):
+                self._line, path = _line_of(frame), f"self.{self._own[id(value)]}.{name}"
                 self._add_entry(vars(value), name, path)
                 self._explore(vars(value).get(name, ABSENT), path)
             return
@@ -247,7 +259,7 @@ class Reads:
         value, path, before = self._objects[key]
         if not self._is_new(value, name):
             return
-        self._line = _line_of(sys._getframe(2))
+        self._line = _line_of(frame)
         if name == "training" and key in self._modules:  # between calls, the executor has its own modes
             get, put = functools.partial(vars(value).get, name), functools.partial(setattr, value, name)
             if get() is before[name]:
@@ -316,7 +328,7 @@ class Reads:
         elif kind is types.FunctionType:
             self._explore_function(value)
         elif kind is _CACHED:
-            self._add(name, value.cache_info, lambda _old: _forget_fakes(value), is_read=False)
+            self._add(name, value.cache_info, lambda _old: _forget_fakes(value), is_read=False, is_count=True)
             self._explore(value.__wrapped__, name)
         elif issubclass(kind, tuple | frozenset):
             for index, part in enumerate(value):
@@ -338,9 +350,8 @@ class Reads:
             is_real = not isinstance(tensor, torch._subclasses.FakeTensor) and tensor.layout == torch.strided
         shadow = Shadow(tensor) if is_real else None
         self._tensors += [tensor] * (is_real or is_sparse(tensor))
-        self._add(
-            name, functools.partial(_version, tensor), lambda _old: shadow.put_back() if shadow else None
-        )
+        put = lambda _old: shadow.put_back() if shadow else None  # noqa: E731
+        self._add(name, functools.partial(_version, tensor), put, is_count=True)
 
     def _explore_items(self, value: Any, name: str, form: str) -> None:
         self._add(

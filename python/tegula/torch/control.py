@@ -43,6 +43,10 @@ def for_loop(count: int, body: Callable[..., Any], inputs: Sequence[Tensor]) -> 
     return state
 
 
+def _branch(body: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [x.clone() if isinstance(x, Tensor) else x for x in _as_list(body(*inputs))]
+
+
 def cond(
     condition: Tensor | bool,
     then_body: Callable[..., Any],
@@ -50,10 +54,11 @@ def cond(
     else_body: Callable[..., Any],
     else_inps: Sequence[Tensor],
 ) -> list[Tensor]:
-    """The results of one body on its inputs. Both must give tensors of the same shapes and types."""
+    """Copies of the results of one body on its inputs. Both must give the same shapes and types."""
     _check_inputs("then_inps", then_inps)
     _check_inputs("else_inps", else_inps)
-    then, otherwise = lambda: _as_list(then_body(*then_inps)), lambda: _as_list(else_body(*else_inps))
+    then = functools.partial(_branch, then_body, then_inps)
+    otherwise = functools.partial(_branch, else_body, else_inps)
     if isRunningOnIpu() and isinstance(condition, Tensor):
         return torch.ops.higher_order.cond(condition, then, otherwise, ())
     return then() if condition else otherwise()

@@ -5,15 +5,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
 from tegula.errors import InvalidError, UnsupportedError
 from tegula.torch._control.constants import known_truth
 from tegula.torch._control.loops import MOST_WRITTEN_TRIPS, Loop, Loops, repeat
-from tegula.torch._control.regions import Region, entering, merge
+from tegula.torch._control.regions import Region, entering, lies_in, merge
+from tegula.torch._reads import Reads
 from tegula.torch._symbols import SYMBOLIC
-from tegula.torch._tracer import Tracer
+from tegula.torch._tracer import REGION, Tracer
+from tegula.torch._watch import is_same
 
 UNFINISHED = "the loop has not ended after {} trips"
 
@@ -54,6 +57,29 @@ class Structured:
             raise InvalidError(f"a branch or a trip gives {len(xs)} results, and another {len(ys)}")
         return pytree.tree_unflatten(list(map(either, xs, ys)), nest)
 
+    def _run_branch(self, branch: Callable[..., Any], operands: Any) -> Any:
+        """Its Python runs whichever branch is taken, so it may put aside only its own tensors. Those cannot
+        be used outside it."""
+
+        def differs(old: Any, new: Any) -> bool:
+            if is_same(old, new):
+                return False
+            if type(old) is type(new) is tuple and len(old) == len(new):
+                return any(map(differs, old, new))
+            if not isinstance(new, FakeTensor):
+                return True
+            return not lies_in(self._tracer.node_of(new).meta.get(REGION), self._tracer.region)
+
+        reads = Reads(nn.Module())
+        with reads.noting(function=branch):
+            results = branch(*operands)
+        if changed := [*reads.iterators, *(name for name, *pair in reads.values() if differs(*pair))]:
+            raise UnsupportedError(
+                f"a branch of cond changes {changed[0]}, which would happen whichever branch is taken; "
+                'return a tensor from both branches, or use torch.compile(model, backend="tegula")'
+            )
+        return results
+
     def cond(
         self, condition: Any, then: Callable[..., Any], otherwise: Callable[..., Any], operands: Any
     ) -> Any:
@@ -61,9 +87,9 @@ class Structured:
             return (then if decided else otherwise)(*operands)
         truth = as_truth(condition)
         with entering(self._tracer, truth) as first:
-            results = then(*operands)
+            results = self._run_branch(then, operands)
         with entering(self._tracer, ~truth) as second:
-            others = otherwise(*operands)
+            others = self._run_branch(otherwise, operands)
         return self._merged([first, second], truth, results, others)
 
     def while_loop(
