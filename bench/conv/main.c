@@ -57,15 +57,11 @@ static const layer layers[] = {
     {"resnet50 strided", 4, 1, 56, 64, 128, 3, 2, 1, 1, false},
     {"resnet50 strided", 8, 4, 14, 256, 512, 3, 2, 1, 1, false},
     {"resnet50 strided", 4, 4, 28, 256, 256, 3, 2, 1, 1, false},
-    {"resnet50 skip", 2, 1, 56, 256, 512, 1, 2, 0, 1, false},
-    {"resnet50 skip", 4, 1, 28, 512, 1024, 1, 2, 0, 1, false},
-    {"resnet50 1x1", 4, 2, 14, 1024, 256, 1, 1, 0, 1, false},
     {"mobilenet first", 2, 1, 224, 3, 32, 3, 2, 1, 1, false},
     {"mobilenet depthwise", 2, 1, 112, 32, 32, 3, 1, 1, 32, false},
     {"mobilenet depthwise", 2, 1, 56, 144, 144, 3, 2, 1, 144, false},
     {"mobilenet depthwise", 8, 1, 14, 512, 512, 3, 1, 1, 512, false},
     {"mobilenet depthwise", 8, 2, 7, 960, 960, 5, 1, 2, 960, false},
-    {"mobilenet 1x1", 4, 1, 56, 144, 24, 1, 1, 0, 1, false},
     {"other 5x5", 16, 8, 16, 32, 32, 5, 1, 2, 1, false},
     {"other 5x5", 4, 1, 28, 64, 192, 5, 1, 2, 1, false},
     {"other upsampling", 4, 1, 16, 256, 128, 4, 2, 1, 1, true},
@@ -75,7 +71,6 @@ static const layer layers[] = {
     {"other multiplier", 4, 1, 28, 64, 128, 3, 1, 1, 64, false},
     {"other depthwise", 4, 1, 28, 192, 192, 7, 1, 3, 192, false},
     {"other patches", 4, 1, 224, 3, 192, 16, 16, 0, 1, false},
-    {"other transposed", 128, 8, 7, 256, 256, 1, 1, 0, 1, true},
     {"other to colour", 4, 1, 64, 64, 3, 3, 1, 1, 1, false},
     {"other one image", 1, 1, 8, 64, 64, 3, 1, 1, 1, false},
 };
@@ -136,8 +131,7 @@ static double predict(const bench *b, const tg_tiling *tiling) {
 
 static void time_pass(bench *b, tg_graph *graph, const tg_node *pass, const layer *l, double flops) {
     tg_node copy = *pass, *node = &copy;
-    const bool is_conv = node->op != &tg_op_matmul;
-    if (b->narrows && is_conv) node->op->narrow(graph, node, &b->target, TG_METHOD_INT16);
+    if (b->narrows) node->op->narrow(graph, node, &b->target, TG_METHOD_INT16);
     tg_tiling tiling;
     tg_tiling_describe(graph, node, &b->target, &tiling);
     const tg_cover *first = &tiling.operands[0].cover;
@@ -160,7 +154,8 @@ static const tg_node *maker_of(const tg_graph *graph, tg_value value) {
     return tg_graph_info(graph, tg_graph_storage(graph, value))->producer;
 }
 
-/* Returns false if the graph has failed. */
+/* Returns false if the graph has failed, or the layer runs as a matrix product, which would skip the zeros.
+ */
 static bool build_passes(tg_graph *graph, const tg_target *target, const layer *l,
                          const tg_node **out_passes) {
     tg_conv_attributes attributes = tg_conv_uniform(l->stride, l->pad);
@@ -173,7 +168,7 @@ static bool build_passes(tg_graph *graph, const tg_target *target, const layer *
     const tg_node *node =
         maker_of(graph, (l->transposed ? tg_conv_transpose : tg_conv)(graph, x, w, &attributes));
     if (node) node = maker_of(graph, node->op->prepare(graph, node, target));
-    if (!node) return false;
+    if (!node || node->op == &tg_op_matmul) return false;
     tg_backward backward = {graph, node, .of_output = {node->outputs[0]}};
     out_passes[0] = node;
     for (int i = 1; i < PASSES; i++) out_passes[i] = maker_of(graph, node->op->gradient(&backward, i - 1));
