@@ -62,7 +62,7 @@ def test_shapes_and_executors_share_their_state_over_ranks(script):
 def test_whoever_uses_the_weights_between_steps_gets_them_whole(script):
     """A trainer leaves its all-gathers to its next step. No size here divides among the replicas."""
     source = """
-        import sys, torch, tegula.torch as poptorch
+        import sys, zlib, torch, tegula.torch as poptorch
 
         class Model(torch.nn.Module):
             def __init__(self):
@@ -85,7 +85,7 @@ def test_whoever_uses_the_weights_between_steps_gets_them_whole(script):
         with torch.no_grad():
             model.first.bias.mul_(2)
         seen += [executor(x).tolist() for executor in (both, evaluator, both)]
-        sys.stdout.write(f"{seen} {[value.sum().item() for value in model.state_dict().values()]}\\n")
+        sys.stdout.write(f"{seen} {[zlib.crc32(x.numpy()) for x in model.state_dict().values()]}\\n")
     """
     assert script(source, launcher=MPIRUN) == 2 * script(source)
 
