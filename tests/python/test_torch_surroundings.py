@@ -4,8 +4,10 @@ import functools
 import os
 import random
 import secrets
+import sysconfig
 import time
 import timeit
+import types
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
@@ -80,6 +82,31 @@ class Holding:
 
     def __call__(self, m, x):
         return x * float(self.read(self) // 3600)
+
+
+def installed(name, source, **imported):
+    """A module that seems to lie among the installed packages."""
+    module = types.ModuleType(name)
+    vars(module).update(imported, __file__=f"{sysconfig.get_path('purelib')}/{name}.py")
+    exec(compile(source, module.__file__, "exec"), vars(module))
+    return module
+
+
+utilities = installed(
+    "utilities",
+    "from time import time as now\n"
+    "def hours(): return now() // 3600\n"
+    "def days(): import time; return time.time() // 86400\n"
+    "def weeks(depth=1): return weeks(depth - 1) if depth else days() // 7",
+)
+layers = installed("layers", "def scale(m, x): return x * utilities.hours()", utilities=utilities)
+
+
+@pytest.mark.parametrize("function", [layers.scale, lambda m, x: x * utilities.weeks()])
+def test_a_clock_in_the_helpers_of_a_package_is_refused(function):
+    with pytest.raises(UnsupportedError, match=r"the time.*utilities.py:\d+"):
+        poptorch.inferenceModel(Model(function))(torch.ones(4, 3))
+    assert utilities.now is time.time
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from torch.utils import _pytree as pytree
 
 from tegula.torch import _nests
 from tegula.torch._arguments import Call
-from tegula.torch._clocks import is_clock
+from tegula.torch._clocks import is_clock, leads_to_clock
 from tegula.torch._host import refresh
 from tegula.torch._lines import is_installed, is_machinery, is_users
 from tegula.torch._nests import ABSENT, fields_of, items_of, set_field, set_items, spelt
@@ -144,6 +144,7 @@ class Reads:
         self.clock_line = ""  # the first that names one
         self._objects: dict[int, tuple[Any, str, dict[str, Any]]] = {}  # with their names and first fields
         self._explored: dict[Any, Any] = {}  # keeps them alive, so that their ids stay theirs
+        self._clockless: set[Any] = set()
         self._entries: list[tuple[dict[str, Any], str]] = []
         self._collections: list[Collection[Any]] = []
         self._checked: list[Place] = []
@@ -305,8 +306,9 @@ class Reads:
         elif issubclass(kind, type):
             self._explore_class(value, [*names, *_CALLED])
         elif issubclass(kind, types.ModuleType):
-            if not is_installed(vars(value).get("__file__") or sys.prefix):
-                for key in vars(value).keys() & names:
+            is_own = not is_installed(vars(value).get("__file__") or sys.prefix)
+            for key in vars(value).keys() & names:
+                if is_own or leads_to_clock(vars(value)[key], names, self._clockless):
                     self._add_entry(vars(value), key, f"{name}.{key}")
                     self._explore(vars(value)[key], f"{name}.{key}", set(names) - {key})
         elif id(value) in self._own:
@@ -393,7 +395,7 @@ class Reads:
                 self._explore_class(kind, used if used & {"type", "__class__"} else ())
 
     def _explore_function(self, function: Any) -> None:
-        """Of a function in an installed package, only the plain values and the clocks are followed."""
+        """Of a function in an installed package, only plain values and the ways to clocks are followed."""
         self._explore(vars(function).get("__wrapped__"), function.__name__)
         code, scope = function.__code__, function.__globals__
         if is_machinery(scope.get("__name__") or ""):
@@ -409,7 +411,8 @@ class Reads:
             if (is_read and name not in scope) if is_global else name not in cells:
                 continue
             value = scope.get(name, ABSENT) if is_global else _cell_value(cells[name])
-            if not (is_own or type(value) in (*_nests.SIMPLE, _CACHED) or is_clock(value, names)):
+            is_plain = type(value) in (*_nests.SIMPLE, _CACHED)
+            if not (is_own or is_plain or leads_to_clock(value, names, self._clockless)):
                 continue
             self._line = f"{code.co_filename}:{line}"
             if is_global:
