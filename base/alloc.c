@@ -49,21 +49,29 @@ static bool may_allocate(size_t bytes) {
     return tg_memory_budget_check((double)bytes + UNCHECKED_BYTES) == TG_OK;
 }
 
+static size_t distance_to_huge_page(const char *memory) {
+    return -(uintptr_t)memory % TG_HUGE_PAGE_BYTES;
+}
+
 /* All of a block is touched, so they waste no memory, and each saves 511 faults. */
 static void ask_for_huge_pages(char *memory, size_t bytes) {
-    size_t head = -(uintptr_t)memory % TG_HUGE_PAGE_BYTES;
+    size_t head = distance_to_huge_page(memory);
     madvise(memory + head, (bytes - head) / TG_HUGE_PAGE_BYTES * TG_HUGE_PAGE_BYTES, MADV_HUGEPAGE);
+}
+
+/* Aligning takes several times as long, and what is shorter than a line cannot need it. */
+static void *allocate_aligned(size_t bytes) {
+    if (bytes < TG_CACHE_LINE) return malloc(bytes ? bytes : 1);
+    void *memory = NULL;
+    return posix_memalign(&memory, TG_CACHE_LINE, bytes) == 0 ? memory : NULL;
 }
 
 void *tg_alloc(size_t count, size_t size) {
     size_t bytes = 0;
-    void *memory = NULL;
     if (__builtin_mul_overflow(count, size, &bytes)) return refuse((double)count * (double)size);
     if (!may_allocate(bytes)) return NULL;
-    /* Aligning takes several times as long, and what is shorter than a line cannot need it. */
-    if (bytes < TG_CACHE_LINE ? !(memory = malloc(bytes ? bytes : 1))
-                              : posix_memalign(&memory, TG_CACHE_LINE, bytes) != 0)
-        return refuse((double)bytes);
+    void *memory = allocate_aligned(bytes);
+    if (!memory) return refuse((double)bytes);
     tg_memory_budget_take((int64_t)malloc_usable_size(memory));
     if (bytes >= (size_t)2 * TG_HUGE_PAGE_BYTES) ask_for_huge_pages(memory, bytes);
     return memset(memory, 0, bytes);
@@ -99,7 +107,7 @@ void *tg_alloc_pages(size_t bytes) {
     if (mapping == MAP_FAILED) return refuse((double)bytes);
     tg_memory_budget_take((int64_t)kept);
     if (!slack) return mapping;
-    size_t head = (TG_HUGE_PAGE_BYTES - (uintptr_t)mapping % TG_HUGE_PAGE_BYTES) % TG_HUGE_PAGE_BYTES;
+    size_t head = distance_to_huge_page(mapping);
     if (head) munmap(mapping, head);
     munmap(mapping + head + kept, slack - head);
     madvise(mapping + head, kept, MADV_HUGEPAGE);
