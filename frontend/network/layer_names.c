@@ -4,15 +4,15 @@
 
 #include "frontend/network/network.h"
 
-static void append(tg_layer_name *name, const char *separator, const char *part, size_t length) {
+static void append(tg_module_name *name, const char *separator, const char *part, size_t length) {
     size_t used = strlen(name->text);
     snprintf(name->text + used, sizeof name->text - used, "%s%.*s", used ? separator : "",
              (int)tg_min((int64_t)length, sizeof name->text), part);
 }
 
 /* "/3/body/body.0/Conv" is in "3.body.0": a numbered child repeats its parent's name. */
-tg_layer_name tg_module_of_path(const char *path) {
-    tg_layer_name module = {""};
+tg_module_name tg_module_of_path(const char *path) {
+    tg_module_name module = {""};
     const char *parent = "";
     size_t parent_length = 0;
     for (const char *part = path + 1, *end; (end = strchr(part, '/')); part = end + 1) {
@@ -44,10 +44,10 @@ static bool is_inside(const char *layer, const char *module) {
 }
 
 /* Gives "" for a node that joins the previous layer. */
-static tg_layer_name choose(const tg_network *network, const tg_network_node *node, const char *previous) {
+static tg_module_name choose(const tg_network *network, const tg_network_node *node, const char *previous) {
     const char *parameter = first_parameter(network, node);
     const char *own = node->name[0] ? node->name : parameter ? parameter : tg_node_label(network, node);
-    tg_layer_name name = {""};
+    tg_module_name name = {""};
     if (node->scope || node->name[0] == '/') {
         if (node->scope)
             append(&name, "", node->scope, strlen(node->scope));
@@ -55,7 +55,7 @@ static tg_layer_name choose(const tg_network *network, const tg_network_node *no
             name = tg_module_of_path(node->name);
         bool is_between_modules = is_inside(previous, name.text);
         if (is_between_modules && (!parameter || strcmp(previous, name.text) == 0))
-            return (tg_layer_name){""};
+            return (tg_module_name){""};
         if (!is_between_modules && name.text[0]) return name;
         if (parameter && previous[0] && !strchr(parameter, '.') && !name.text[0]) own = parameter;
         const char *slash = strrchr(own, '/');
@@ -80,7 +80,7 @@ tg_status tg_network_name_layers(tg_network *network) {
     for (int32_t n = 0; n < network->nodes.count; n++) {
         tg_network_node *node = &network->nodes.items[n];
         if (!node->layer && gives_activation(network, node)) {
-            tg_layer_name name = choose(network, node, previous);
+            tg_module_name name = choose(network, node, previous);
             node->layer = name.text[0] ? tg_heap_format(&network->memory.heap, "%s", name.text) : previous;
             if (!node->layer) return TG_NO_MEMORY;
         }

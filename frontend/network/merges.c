@@ -105,7 +105,7 @@ static void restore_named(tg_network *network, const uses *found) {
 
 /* Whether the node's module has a parameter that equalled another's, in a model with cloned layers. */
 static bool is_in_clone(const tg_network *network, const tg_network_node *node) {
-    tg_layer_name module = tg_module_of_path(node->name);
+    tg_module_name module = tg_module_of_path(node->name);
     size_t length = strlen(module.text);
     bool has_copy = false;
     bool has_clones = false;

@@ -138,11 +138,11 @@ bool tg_name_ends_with(const char *name, const char *end);
 /* Whether it is what the TorchScript exporter calls a tensor that it has computed. */
 bool tg_is_computed_name(const char *name);
 
-typedef struct tg_layer_name {
+typedef struct tg_module_name {
     char text[256];
-} tg_layer_name;
+} tg_module_name;
 /* The module that a node with a name such as "/block/fc/MatMul" is in. */
-tg_layer_name tg_module_of_path(const char *path);
+tg_module_name tg_module_of_path(const char *path);
 
 /* Sets `root`, `is_read`, `is_static` and `is_activation`. Every node's operator must be known. */
 void tg_network_mark_values(tg_network *network);
