@@ -108,8 +108,7 @@ void tg_attention_narrow_product(const attention_band *band, const attention_pat
 /* In the low half of each lane. Adding 1.5 * 2^23 rounds, and leaves the integer in the last bits. */
 TG_INLINE ivec to_half(bool as_integer, vec x, vec factor) {
     if (as_integer) return vec_bits(vec_fma(x, factor, vec_broadcast(0x1.8p23F)));
-    const ivec bits = vec_bits(x);
-    return ivec_select(vec_is_nan(x), bits | 0x400000U, bits + 0x7fffU + (bits >> 16 & 1U)) >> 16;
+    return vec_to_bf16(x);
 }
 
 TG_INLINE ivec to_pair(ivec even, ivec odd) {

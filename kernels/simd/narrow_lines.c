@@ -54,9 +54,7 @@ TG_INLINE vec scale_for(const tg_narrower *self, vec largest, vec norm) {
 /* In the low half of each lane. Adding 1.5 * 2^23 rounds, and leaves the integer in the last bits. */
 TG_INLINE ivec rounded(rounding way, tg_dtype type, vec x, vec factor) {
     if (way == TO_INT16) return vec_bits(x * factor + 0x1.8p23F);
-    const ivec bits = vec_bits(x);
-    if (type == TG_BF16) return bits >> 16;
-    return ivec_select(vec_is_nan(x), bits | 0x400000U, bits + 0x7fffU + (bits >> 16 & 1U)) >> 16;
+    return type == TG_BF16 ? vec_bits(x) >> 16 : vec_to_bf16(x);
 }
 
 #ifdef TG_BUILD_AVX512

@@ -245,10 +245,13 @@ TG_INLINE vmask vec_is_nan(vec a) {
 TG_INLINE vec vec_load_bf16(const uint16_t *from) {
     return (vec)(ivec_load_u16(from) << 16);
 }
+/* In the low half of each lane. Ties go to even, and a NaN becomes a quiet one. */
+TG_INLINE ivec vec_to_bf16(vec v) {
+    const ivec bits = (ivec)v;
+    return ivec_select(vec_is_nan(v), bits | 0x400000U, bits + 0x7fffU + (bits >> 16 & 1U)) >> 16;
+}
 TG_INLINE void vec_store_bf16(uint16_t *to, vec v) {
-    ivec bits = (ivec)v;
-    ivec rounded = bits + 0x7fffU + ((bits >> 16) & 1U);
-    ivec_store_u16(to, ivec_select(vec_is_nan(v), bits | 0x400000U, rounded) >> 16);
+    ivec_store_u16(to, vec_to_bf16(v));
 }
 
 TG_INLINE ivec ivec_load_u8_partial(const uint8_t *from, int count) {
