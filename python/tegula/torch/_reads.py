@@ -134,8 +134,8 @@ def _names_in(code: types.CodeType) -> tuple[dict[tuple[str, str], int], frozens
 class Reads:
     """Of one run of `forward`."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self._hooks = model, hooks_of(model)
+    def __init__(self, model: nn.Module, function: Callable[..., Any] | None = None) -> None:
+        self._model, self._hooks, self._function = model, hooks_of(model), function
         self._own = {id(tensor): name for name, tensor in named_tensors(model).items()}
         self.places: list[Place] = []
         self.names: set[tuple[type, str]] = set()  # the class and name of each attribute that was read
@@ -154,9 +154,14 @@ class Reads:
         self._line = ""
         self._thread: int | None = None  # whose reads count
 
+    @classmethod
+    def of_function(cls, function: Callable[..., Any]) -> "Reads":
+        """For a branch or a loop's body, which reaches modules only through its closure and globals."""
+        return cls(nn.Module(), function)
+
     @contextlib.contextmanager
-    def noting(self, call: Call | None = None, function: Any = None) -> Iterator[None]:
-        """The reads of the model's code in a `call`, or those of a `function`."""
+    def noting(self, call: Call | None = None) -> Iterator[None]:
+        """The reads of the model's code in a `call`, or those of the function."""
         with self._patches:
             self._show_reads(nn.Module)
             self._show_reads(nn.Parameter)
@@ -167,7 +172,7 @@ class Reads:
                     self._entries.append((module._buffers, name))
                     self._explore(module._buffers[name], f"self.{path}".rstrip(".") + f".{name}")
             self._explore(self._hooks, "a hook")
-            self._explore(function, "the function")
+            self._explore(self._function, "the function")
             for container in call.containers.values() if call else ():
                 self._show_reads(type(container))
             for path, atom in call.atoms.items() if call else ():

@@ -115,9 +115,7 @@ class _Following(TorchFunctionMode):
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.close_regions()
         kwargs = kwargs or {}
-        if isinstance(function, torch._ops.HigherOrderOperator) and hasattr(
-            self.structured, function.name()
-        ):
+        if isinstance(function, torch._ops.HigherOrderOperator) and hasattr(self.structured, function.name()):
             with self:
                 return getattr(self.structured, function.name())(*args, **kwargs)
         if stand_in := self._packed.stand_in(function, args):

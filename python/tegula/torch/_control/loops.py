@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from tegula.errors import UnsupportedError
 from tegula.torch._control.constants import most_trips, outside_capture
@@ -108,9 +108,9 @@ def repeat(
 ) -> list[Tensor]:
     """The body is any Python. If its second trip does what the first did, and changes nothing that it reads,
     so do all the others."""
-    loop, reads = Loop(tracer, loops, inputs, count, None), Reads(nn.Module())
+    loop, reads = Loop(tracer, loops, inputs, count, None), Reads.of_function(body)
     runs = []
-    for noting in contextlib.nullcontext(), reads.noting(function=body):
+    for noting in contextlib.nullcontext(), reads.noting():
         with loop.body(), noting:
             runs.append(_recorded(tracer, lambda: body(*(x.clone() for x in loop.state))))
     if changed := [*reads.iterators, *(place.name for place in reads.changed())]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
@@ -70,8 +70,8 @@ class Structured:
                 return True
             return not lies_in(self._tracer.node_of(new).meta.get(REGION), self._tracer.region)
 
-        reads = Reads(nn.Module())
-        with reads.noting(function=branch):
+        reads = Reads.of_function(branch)
+        with reads.noting():
             results = branch(*operands)
         if changed := [*reads.iterators, *(name for name, *pair in reads.values() if differs(*pair))]:
             raise UnsupportedError(
