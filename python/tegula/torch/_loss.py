@@ -92,8 +92,7 @@ def find_losses(
     if not found:
         cause = "the result named 'loss' has no" if named else "forward returns no scalar that has a"
         raise InvalidError(
-            f"{NO_LOSS}: {cause} gradient for a trained weight; return one, or pass it to "
-            "identity_loss"
+            f"{NO_LOSS}: {cause} gradient for a trained weight; return one, or pass it to identity_loss"
         )
     if len(found) > 1:
         places = ", ".join(graph.producers[x].place.source if x in graph.producers else x for x in found)

@@ -24,7 +24,8 @@ _LARGE = 16 * 2**20
 _OLDEST = 2  # of the collector's generations
 _PLAIN = {id(Tensor), id(nn.Parameter)}
 _BUFFERS = bytearray, array.array
-_HOLDERS = np.ndarray, dict, tuple, *_BUFFERS
+_CONTAINERS = dict, tuple
+_HOLDERS = np.ndarray, *_CONTAINERS, *_BUFFERS
 
 
 def _bytes(marks: np.ndarray, tensor: Tensor, origin: int) -> np.ndarray:
@@ -75,11 +76,16 @@ def _is_own_array(x: object) -> bool:
     return not isinstance(x, Tensor)
 
 
-def _unlisted_parts(x: Any) -> list[Any]:
+def _unlisted(objects: Iterable[Any]) -> Iterator[Any]:
     """The collector lists neither arrays nor the containers that hold nothing else."""
+    holders = (x for x in objects if issubclass(type(x), _HOLDERS))
+    return (x for x in holders if not (issubclass(type(x), _CONTAINERS) and gc.is_tracked(x)))
+
+
+def _parts(x: Any) -> list[Any]:
     if issubclass(type(x), np.ndarray):
         return [x.base, *(np.asarray(x).flat if x.dtype == object else ())]
-    return gc.get_referents(x) if type(x) in (dict, tuple) and not gc.is_tracked(x) else []
+    return gc.get_referents(x)
 
 
 def _kept_memory() -> list[range]:
@@ -88,9 +94,9 @@ def _kept_memory() -> list[range]:
     frames = (f for f, _line in itertools.chain(*stacks) if f.f_globals.get("__package__") != __package__)
     held = gc.get_referents(*gc.get_objects()) + [x for frame in frames for x in frame.f_locals.values()]
     found: dict[int, Any] = {}
-    while new := {id(x): x for x in held if issubclass(type(x), _HOLDERS) and id(x) not in found}:
+    while new := {id(x): x for x in _unlisted(held) if id(x) not in found}:
         found |= new
-        held = [part for x in new.values() for part in _unlisted_parts(x)]
+        held = [part for x in new.values() for part in _parts(x)]
     arrays = [x for x in found.values() if issubclass(type(x), np.ndarray) and _is_own_array(x)]
     arrays += [np.frombuffer(x, np.uint8) for x in found.values() if issubclass(type(x), _BUFFERS)]
     return [range(x.ctypes.data, x.ctypes.data + x.nbytes) for x in arrays]
