@@ -1,6 +1,6 @@
 """Kills a training run at random moments, resumes it each time, and compares it with one left alone.
 
-Usage: python tests/parity/killing.py [COUNT]
+Usage: PYTHONPATH=tests/python python tests/parity/killing.py [COUNT]
 """
 
 import random

@@ -1,6 +1,8 @@
 """Small ONNX models, and running files in Tegula and in ONNX Runtime."""
 
+import re
 import warnings
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -94,3 +96,11 @@ def write_model(path, nodes, inputs, initializers, opset=18, dtype=np.float32, *
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
     onnx.save(model, path, **save_options)
     return path
+
+
+def documented_operators():
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    return set(re.findall(r"`([A-Z]\w+)`", page.split("## Operators")[1].split("\n\n")[2]))
+
+
+OPERATORS = documented_operators()

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from command import Command
 from onnx import TensorProto, numpy_helper
-from onnx_files import TYPES, data_flags, load_arrays
+from onnx_files import OPERATORS, TYPES, data_flags, load_arrays
 
 DEBIAN_SUITE = Path("/usr/share/libonnx-testdata/data/node")
 # Their numbers are drawn by NumPy's generator.
@@ -19,14 +19,6 @@ RANDOM = r"test_training_dropout(_default)?(_mask)?$|test_bernoulli"
 CORRECTED = r"test_resize_downsample_scales_(linear|cubic)_align_corners$"
 ELEMENT_TYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in TYPES.values()}
 TOLERANCES = {np.dtype(np.float16): 4e-3, np.dtype(ml_dtypes.bfloat16): 2e-2}
-
-
-def documented_operators():
-    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    return set(re.findall(r"`([A-Z]\w+)`", page.split("## Operators")[1].split("\n\n")[2]))
-
-
-OPERATORS = documented_operators()
 
 
 def nodes_of(graph):

@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from onnx import helper
 from onnx.helper import make_node
-from onnx_files import normal, run, train_once, write_model
-from test_onnx_nodes import OPERATORS
+from onnx_files import OPERATORS, normal, run, train_once, write_model
 
 UNSUPPORTED = {("Constant", name) for name in ("sparse_value", "value_string", "value_strings")}
 UNSUPPORTED |= {

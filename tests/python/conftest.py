@@ -12,6 +12,25 @@ ROOT = Path(__file__).parents[2]
 FOLDERS = [str(ROOT / "python"), str(ROOT / "bench" / "workloads"), str(Path(__file__).parent)]
 sys.path[:0] = FOLDERS
 os.environ["PYTHONPATH"] = os.pathsep.join(FOLDERS)
+pytest.register_assert_rewrite(
+    "command", "following_optimizers", "following_torch", "operator_cases", "twins"
+)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A test draws the same numbers whichever ran before it. Some files need no PyTorch."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+
+
+@pytest.fixture
+def medium():
+    """The precision of matrix products."""
+    torch = sys.modules["torch"]
+    torch.set_float32_matmul_precision("medium")
+    yield
+    torch.set_float32_matmul_precision("highest")
 
 
 @pytest.fixture

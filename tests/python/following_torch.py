@@ -51,17 +51,17 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
 
 
-def follow(model, batch, options=None, optimizer=sgd, steps=3, tolerance=1e-4):
+def follow_batches(model, batches, options=None, optimizer=sgd, tolerance=1e-4, compares_losses=True):
     """Trains a model, whose last output is its loss, and a copy in PyTorch, and compares them. The copy
-    takes the batch whole."""
+    takes each batch whole."""
     reference = copy.deepcopy(model)
     stepper = optimizer(reference)
     executor = poptorch.trainingModel(model, options, optimizer(model))
-    for _ in range(steps):
+    for batch in batches:
         actual, expected = (
             x[-1] if isinstance(x, tuple) else x for x in (executor(*batch), reference(*batch))
         )
-        if options is None:
+        if compares_losses:
             assert_close(actual, expected, tolerance, "loss")
         stepper.zero_grad()
         expected.backward()
@@ -71,6 +71,11 @@ def follow(model, batch, options=None, optimizer=sgd, steps=3, tolerance=1e-4):
     for name, expected in reference.state_dict().items():
         assert_close(model.state_dict()[name], expected, tolerance, name)
     return executor
+
+
+def follow(model, batch, options=None, optimizer=sgd, steps=3, tolerance=1e-4):
+    """On one batch. Options may divide it, and a call then gives the loss of only a part."""
+    return follow_batches(model, [batch] * steps, options, optimizer, tolerance, options is None)
 
 
 class Function(nn.Module):
@@ -84,3 +89,7 @@ class Function(nn.Module):
 
 def captures(executor):
     return executor._programs._captures.count
+
+
+def next_token_loss(scores, labels):
+    return F.cross_entropy(scores[:, :-1].flatten(0, 1), labels[:, 1:].flatten())

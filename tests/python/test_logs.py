@@ -1,22 +1,17 @@
 """The command's log against PyTorch's figures, and its events as TensorBoard reads them."""
 
 import json
-import os
-import subprocess
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from command import Command
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-PROGRAM = Path(os.environ.get("TEGULA_BUILD", "build"), "tegula").resolve()
 
 
 def train(folder, flags, model="tiny", data="data.npz"):
-    command = [PROGRAM, "train", model, "--data", data, "--no-shuffle", *flags.split()]
-    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    Command(folder)("train", model, "--data", data, "--no-shuffle", *flags.split())
 
 
 def log_in(folder):

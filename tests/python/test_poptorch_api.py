@@ -20,7 +20,6 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
-    torch.manual_seed(0)
     monkeypatch.setattr(_hints, "_noticed", set())
 
 

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from following_torch import Function
 from torch import nn
 
 import tegula
@@ -12,22 +13,12 @@ import tegula.torch as poptorch
 from tegula.torch import _hints, parsers
 
 
-class Calling(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
-
-
 def on_devices(function, options=None):
-    return poptorch.inferenceModel(Calling(function), options)
+    return poptorch.inferenceModel(Function(function), options)
 
 
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
-    torch.manual_seed(0)
     monkeypatch.setattr(_hints, "_noticed", set())
     monkeypatch.setattr(parsers, "_parsers", {})
 
@@ -108,8 +99,8 @@ def test_nothing_that_a_host_function_reads_is_compiled_in():
 def test_a_host_function_fails_with_its_cause():
     with pytest.raises(tegula.InvalidError, match="'positive' gave the shapes"):
         on_devices(poptorch.CPU(lambda x: x[x >= 0], "positive"))(torch.tensor([1.0, -1]))
-    model = nn.Sequential(nn.Linear(2, 2), Calling(poptorch.CPU(torch.sin, "sine")))
-    model.append(Calling(lambda x: poptorch.identity_loss(x, "sum")))
+    model = nn.Sequential(nn.Linear(2, 2), Function(poptorch.CPU(torch.sin, "sine")))
+    model.append(Function(lambda x: poptorch.identity_loss(x, "sum")))
     with pytest.raises(tegula.UnsupportedError, match="'sine' runs on the host, and has no gradient"):
         poptorch.trainingModel(model)(torch.ones(2, 2))
 

@@ -29,7 +29,8 @@ def test_a_torch_model_trains_over_ranks(script, tmp_path):
 def test_ranks_take_their_own_branches_and_trips(script):
     source = """
         import sys, torch, tegula.torch as poptorch
-        from test_torch_control_programs import ROWS, WIDTH, Program, sgd
+        from control_flow import ROWS, WIDTH, Program
+        from following_torch import sgd
         for seed, replicas, members, devices in (0, 2, 1, 1), (7, 1, 1, 2), (9, 1, 2, 1):
             model = Program(seed)
             options = poptorch.Options().replicationFactor(replicas).setSchedule(devices=devices)
@@ -44,7 +45,7 @@ def test_ranks_take_their_own_branches_and_trips(script):
 def test_shapes_and_executors_share_their_state_over_ranks(script):
     source = """
         import gc, sys, tegula.torch as poptorch
-        from test_torch_state import Twins, layout, perceptron, rows
+        from twins import Twins, layout, perceptron, rows
         twins = Twins(perceptron(), lambda model: poptorch.optim.LAMB(model.parameters(), 0.02))
         for options in layout(2, 2), layout(2, devices=2):
             executor = twins.executor(options)
@@ -243,21 +244,6 @@ def test_a_rank_initialises_only_its_own_part_of_a_meta_model(script):
     drawn, results = script(source).splitlines()[0].split(" | ")
     assert drawn == "[64, 128]"
     assert sorted(script(source, launcher=MPIRUN).splitlines()) == [f"[128] | {results}", f"[64] | {results}"]
-
-
-def test_openmp_s_binding_leaves_the_workers(script):
-    source = """
-        import os, pathlib, sys
-        os.environ["OMP_PROC_BIND"] = sys.argv[1]
-        import tegula, torch
-        torch.ones(512, 512).square()
-        executor = tegula.Executor(tegula.open_model("mlp"))
-        executor.set_data(executor.synthetic_data())
-        executor.train(1)
-        names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
-        sys.stdout.write(str(sum(name.startswith("tegula-") for name in names)))
-    """
-    assert script(source, "true") == script(source, "false")
 
 
 def test_each_rank_gives_its_own_rows(script, tmp_path):

@@ -1,22 +1,12 @@
 """`tegula schedule --trace` on PyTorch's real traces, and its CSV in torch.distributed.pipelining."""
 
 import json
-import os
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
+from command import PROGRAM, Command
 from torch import nn
 from torch.profiler import profile, record_function
-
-TEGULA = Path(os.environ.get("TEGULA_BUILD", Path(__file__).parents[2] / "build"), "tegula").absolute()
-
-
-def schedule(*words):
-    done = subprocess.run([TEGULA, "schedule", *map(str, words), "--json"], capture_output=True, check=False)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
 
 
 class Block(nn.Module):
@@ -62,7 +52,9 @@ def test_layers_are_found_in_one_process(tmp_path, way, split):
             optimizer.step()
     path = tmp_path / "trace.json.gz"
     profiler.export_chrome_trace(str(path))
-    found = schedule("1f1b", "--trace", path, "--devices", len(split) + 1, "--micro-batches", 4)
+    found = Command(tmp_path)(
+        "schedule", "1f1b", "--trace", path, "--devices", len(split) + 1, "--micro-batches", 4
+    )
     assert found["split"] == split
     assert all(cost["forward"] > 0 and cost["weight_gradient"] > 0 for cost in found["stage_costs"])
     if way != "operators":
@@ -123,13 +115,13 @@ PIPELINE = """
 
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="its CSV runtime gives other gradients than its 1F1B")
 def test_a_csv_from_a_pipelines_trace_runs_in_pytorch_with_the_same_loss(script, tmp_path):
-    printed = script(PIPELINE, TEGULA, tmp_path).splitlines()
+    printed = script(PIPELINE, PROGRAM, tmp_path).splitlines()
     results = [json.loads(line) for line in printed if line.startswith("{")]
     assert len(results) == 2
     for found in results:
         assert found["devices"] == 2
         assert found["makespan"] >= found["lower_bound"] * (1 - 1e-9) > 0
         assert found["stage_costs"][0]["input_gradient"] == 0 < found["stage_costs"][1]["input_gradient"]
-    assert schedule("zb-h1", "--trace", tmp_path / "second")["micro_batches"] == 6
+    assert Command(tmp_path)("schedule", "zb-h1", "--trace", tmp_path / "second")["micro_batches"] == 6
     one_rank = min((tmp_path / "first").iterdir())
-    assert schedule("1f1b", "--trace", one_rank, "--micro-batches", 6)["devices"] == 2
+    assert Command(tmp_path)("schedule", "1f1b", "--trace", one_rank, "--micro-batches", 6)["devices"] == 2

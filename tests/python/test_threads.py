@@ -51,7 +51,8 @@ def test_a_long_call_blocks_no_other_model_and_closing_stops_it(script):
 
         executor = trainer()
         training = ThreadPoolExecutor(1).submit(executor.train, 10**8)
-        time.sleep(0.2)
+        while executor.handle.turns.is_free():
+            time.sleep(0.001)
         print(len(trainer().train(3)))
         in_child(lambda: executor.train(1))
         in_child(lambda: dict(executor.model))
@@ -75,7 +76,7 @@ def test_a_long_call_blocks_no_other_model_and_closing_stops_it(script):
 def test_threads_share_a_pytorch_model(script):
     source = """
         import torch, tegula.torch as poptorch
-        from test_torch_state import Twins, perceptron, rows
+        from twins import Twins, perceptron, rows
         twins, batch = Twins(perceptron()), rows(8)
         trainer, inference = twins.executor(), poptorch.inferenceModel(twins.model)
         fixed, inputs = poptorch.inferenceModel(perceptron()), [rows(k + 2)[0] for k in range(4)]
@@ -104,7 +105,7 @@ def test_threads_share_a_pytorch_model(script):
 def test_a_forked_child_reads_the_trained_weights_and_makes_its_own_executor(script):
     source = """
         import torch, tegula.torch as poptorch
-        from test_torch_state import Twins, layout, perceptron, rows
+        from twins import Twins, layout, perceptron, rows
         torch.set_num_threads(1)
         twins, batch = Twins(perceptron()), rows(8)
         trainer = twins.executor(layout(2, 2))
@@ -132,3 +133,19 @@ def test_the_collector_may_use_the_library_while_cffi_parses_a_type(script):
         print("done")
     """
     assert script(source) == "done\n"
+
+
+@needs_torch
+def test_openmp_s_binding_leaves_the_workers(script):
+    source = """
+        import os, pathlib, sys
+        os.environ["OMP_PROC_BIND"] = sys.argv[1]
+        import tegula, torch
+        torch.ones(512, 512).square()
+        executor = tegula.Executor(tegula.open_model("mlp"))
+        executor.set_data(executor.synthetic_data())
+        executor.train(1)
+        names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+        sys.stdout.write(str(sum(name.startswith("tegula-") for name in names)))
+    """
+    assert script(source, "true") == script(source, "false")

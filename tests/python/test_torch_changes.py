@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 from following_torch import Function, WithLoss, assert_close, captures, classifier, sgd
-from test_torch_state import Twins, layout, perceptron, rows
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
+from twins import Twins, layout, perceptron, rows
 
 import tegula
 import tegula.torch as poptorch

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from following_torch import Function, assert_close, captures
-from test_torch_selection import Selecting, batches, follow_batches
+from following_torch import Function, assert_close, captures, follow_batches
+from selecting import Selecting, batches
 from torch import nn
 
 import tegula.torch as poptorch
@@ -147,15 +147,3 @@ def test_sparse_matrices_and_their_changes():
         change()
         expected = model(x, given, edges)
         assert_close(executor(x, given, edges), expected)
-
-
-def test_poisson_draws_have_their_distribution():
-    rates = torch.tensor([0, 0.3, 4, 9.9, 10, 37, 1e5])
-    torch.manual_seed(0)
-    counts = poptorch.inferenceModel(Function(torch.poisson))(rates.expand(8000, -1)).double()
-    assert torch.equal(counts, counts.round()) and not counts[:, 0].any()
-    for rate, drawn in zip(rates[1:].double(), counts.T[1:], strict=True):
-        points = (rate + rate.sqrt() * torch.linspace(-3, 3, 25)).floor().clamp(min=0)
-        assert (
-            (drawn <= points[:, None]).double().mean(1) - torch.igammac(points + 1, rate)
-        ).abs().max() < 0.02

@@ -7,17 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from following_torch import Function, assert_close
-from test_torch_corners import FEWER_REALS, REALS, check, named, on, pairs
+from operator_cases import FEWER_REALS, REALS, check, named, normal, on, pairs
 from torch import nn
 
 import tegula
 import tegula.torch as poptorch
 
 aten = torch.ops.aten
-
-
-def normal(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
 def test_functions_of_one_real():

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from following_torch import follow
-from test_torch_corners import Cases, check, on
+from operator_cases import Cases, check, on
 from torch import nn
 
 import tegula

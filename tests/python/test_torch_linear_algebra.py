@@ -3,8 +3,7 @@
 import pytest
 import torch
 from following_torch import Function
-from test_torch_corners import check, named, on
-from test_torch_functions import normal
+from operator_cases import check, named, normal, on
 from torch import linalg
 
 import tegula

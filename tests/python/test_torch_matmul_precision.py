@@ -21,11 +21,7 @@ WITH_FORMS = {"int16_flops": 64, "cache_bytes": 2**13, "memory_bytes": 2**14, "v
 ROWS, LENGTH, WIDTH, WORDS = 8, 40, 144, 300
 
 
-@pytest.fixture(autouse=True)
-def medium():
-    torch.set_float32_matmul_precision("medium")
-    yield
-    torch.set_float32_matmul_precision("highest")
+pytestmark = pytest.mark.usefixtures("medium")
 
 
 def options_for(rates=None, **machine):

@@ -4,7 +4,7 @@ import weakref
 
 import torch
 from following_torch import WithLoss, assert_close
-from test_torch_state import Twins, perceptron, rows
+from twins import Twins, perceptron, rows
 
 import tegula.torch as poptorch
 

@@ -17,11 +17,7 @@ HOST |= {"cache_bytes": 2**19, "vector_operations": 16, "sync_cycles": 1, "panel
 HOST |= {"f32_flops": 0.1, "int16_flops": 64}
 
 
-@pytest.fixture(autouse=True)
-def medium():
-    torch.set_float32_matmul_precision("medium")
-    yield
-    torch.set_float32_matmul_precision("highest")
+pytestmark = pytest.mark.usefixtures("medium")
 
 
 def options_for(rates=None, **machine):

@@ -204,3 +204,15 @@ def test_a_covariance_is_checked_on_the_devices():
     torch.testing.assert_close(executor(x, covariance), model(x, covariance))
     with pytest.raises(tegula.Error):
         executor(x, covariance.triu())
+
+
+def test_poisson_draws_have_their_distribution():
+    rates = torch.tensor([0, 0.3, 4, 9.9, 10, 37, 1e5])
+    torch.manual_seed(0)
+    counts = poptorch.inferenceModel(Function(torch.poisson))(rates.expand(8000, -1)).double()
+    assert torch.equal(counts, counts.round()) and not counts[:, 0].any()
+    for rate, drawn in zip(rates[1:].double(), counts.T[1:], strict=True):
+        points = (rate + rate.sqrt() * torch.linspace(-3, 3, 25)).floor().clamp(min=0)
+        assert (
+            (drawn <= points[:, None]).double().mean(1) - torch.igammac(points + 1, rate)
+        ).abs().max() < 0.02

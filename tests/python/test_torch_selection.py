@@ -1,47 +1,16 @@
-"""Masked selection, experts and packed sequences, against PyTorch."""
+"""Masked selection, against PyTorch."""
 
 import copy
 
 import pytest
 import torch
 import torch.nn.functional as F
-from following_torch import Function, assert_close, captures, follow, sgd
+from following_torch import Function, assert_close, captures, follow, follow_batches, sgd
+from selecting import Selecting, batches
 from torch import nn
-from torch.nn.utils import rnn
 
 import tegula.torch as poptorch
 from tegula.errors import Error, UnsupportedError
-
-
-def follow_batches(model, batches, options=None):
-    """Trains on each in turn, beside PyTorch."""
-    reference = copy.deepcopy(model)
-    stepper, executor = sgd(reference), poptorch.trainingModel(model, options, sgd(model))
-    for batch in batches:
-        actual, expected = executor(*batch), reference(*batch)
-        assert_close(actual, expected, name="loss")
-        stepper.zero_grad()
-        expected.backward()
-        stepper.step()
-    for name, expected in reference.state_dict().items():
-        assert_close(model.state_dict()[name], expected, name=name)
-    return executor
-
-
-class Selecting(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        torch.manual_seed(0)
-        self.first, self.second, self.function = nn.Linear(4, 4), nn.Linear(4, 4), function
-        self.norm = nn.LayerNorm(4)
-
-    def forward(self, x, mask, labels):
-        return self.function(self, self.first(x), mask, labels)
-
-
-def batches(*chances):
-    torch.manual_seed(1)
-    return [(torch.randn(4, 6, 4), torch.rand(4, 6) < p, torch.randint(4, (4, 6))) for p in chances]
 
 
 def written(m, h, mask, _labels):
@@ -156,145 +125,6 @@ def test_what_pytorch_rejects_of_a_selection_is_rejected(function, cause):
 def test_an_operator_that_would_read_dead_rows_is_refused():
     with pytest.raises(UnsupportedError, match=r"aten.flip.*size depends on values"):
         poptorch.inferenceModel(Function(lambda x: x[x > 0].flip(0)))(torch.ones(4))
-
-
-class Experts(nn.Module):
-    """Each form is a way that people write the same mixture."""
-
-    def __init__(self, form, count=4, width=20, hidden=72):
-        super().__init__()
-        torch.manual_seed(0)
-        self.form, self.first, self.router = form, nn.Linear(4, width), nn.Linear(width, count)
-        self.up = nn.Parameter(torch.randn(count, hidden, width) / 4)
-        self.down = nn.Parameter(torch.randn(count, hidden, width) / 8)
-        self.last = nn.Linear(width, 4)
-        self.router.bias.data[1] = -30  # an expert that gets no token
-
-    def expert(self, index, x):
-        return F.silu(F.linear(x, self.up[index])) @ self.down[index]
-
-    def hit(self, x, shares, chosen):
-        y, masks = torch.zeros_like(x), F.one_hot(chosen, len(self.up)).permute(2, 1, 0)
-        for index in (masks.sum((1, 2)) > 0).nonzero():
-            ranks, tokens = torch.where(masks[index[0]])
-            y.index_add_(0, tokens, self.expert(index[0], x[tokens]) * shares[tokens, ranks, None])
-        return y
-
-    def masked(self, x, shares, chosen):
-        y = torch.zeros_like(x)
-        for index in torch.bincount(chosen.flatten(), minlength=len(self.up)).nonzero()[:, 0].tolist():
-            mask = (chosen == index).any(1)
-            if not mask.any():
-                continue
-            y[mask] += self.expert(index, x[mask]) * shares[chosen == index][:, None]
-        return y
-
-    def listed(self, x, shares, chosen):
-        y, counts = 0, torch.bincount(chosen.flatten(), minlength=len(self.up)).tolist()
-        for index in range(len(self.up)):
-            if counts[index] == 0:
-                continue
-            tokens, ranks = (chosen == index).nonzero(as_tuple=True)
-            if tokens.numel() == 0:
-                continue
-            y = y + torch.zeros_like(x).index_add(
-                0, tokens, self.expert(index, x[tokens]) * shares[tokens, ranks, None]
-            )
-        return y
-
-    def grouped(self, x, shares, chosen):
-        experts, order = chosen.flatten().sort()
-        ends = torch.bincount(experts, minlength=len(self.up)).cumsum(0).int()
-        hidden = F.silu(torch._grouped_mm(x[order // 2], self.up.mT, ends))
-        y = torch._grouped_mm(hidden, self.down, ends) * shares.flatten()[order, None]
-        return torch.zeros_like(x).index_add(0, order // 2, y)
-
-    def batched(self, x, shares, chosen):
-        hidden = F.silu(self.up[chosen.flatten()] @ x.repeat_interleave(2, 0)[..., None])
-        return ((hidden.mT @ self.down[chosen.flatten()]).view(len(x), 2, -1) * shares[..., None]).sum(1)
-
-    def both(self, x, shares, chosen):
-        return self.hit(x, shares, chosen) + self.batched(x, shares, chosen)
-
-    def forward(self, x, _mask, labels):
-        x = self.first(x).flatten(0, 1)
-        y = getattr(self, self.form)(x, *self.router(x).softmax(1).topk(2))
-        return F.cross_entropy(self.last(x + y), labels.flatten())
-
-
-@pytest.mark.parametrize("form", ["hit", "masked", "listed", "grouped", "batched"])
-def test_experts_train_as_in_pytorch(form):
-    if form == "grouped" and torch.__version__ < "2.10":
-        pytest.skip("PyTorch has no grouped product for CPUs")
-    executor = follow_batches(Experts(form), batches(0, 0, 0))
-    assert any(node.op_type == "tegula.GroupedMatMul" for node in executor._compiled.program.graph.nodes)
-
-
-def test_experts_on_small_tiles():
-    options = poptorch.Options().setTarget(
-        "ipu-mk2", tile_count=48, tile_memory=64 << 10, exchange="isolated"
-    )
-    follow_batches(Experts("batched"), batches(0, 0), options)
-
-
-def test_experts_give_the_same_bits_however_they_run():
-    def trained(machine, **compiler):
-        options, model = poptorch.Options().replicationFactor(2), Experts("both", count=3)
-        options.Training.gradientAccumulation(2)
-        options.setTarget(**machine).setSchedule(devices=2, **compiler)
-        executor = poptorch.trainingModel(model, options, sgd(model))
-        for batch in batches(0, 0):
-            executor(*batch)
-        return torch.cat([x.flatten() for x in model.state_dict().values()])
-
-    other = trained({"exchange": "isolated", "worker_count": 3}, schedule="gpipe", recompute=True)
-    assert torch.equal(trained({}), other)
-
-
-class Reader(nn.Module):
-    def __init__(self, layer, is_sorted=False, total=None):
-        super().__init__()
-        self.layer, self.is_sorted, self.total = layer, is_sorted, total
-
-    def forward(self, x, lengths):
-        packed = rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=self.is_sorted)
-        output, last = self.layer(packed)
-        padded, again = rnn.pad_packed_sequence(output, True, 0.25, self.total)
-        ends = padded[torch.arange(len(x)), again - 1]
-        states = torch.cat(last, -1) if isinstance(last, tuple) else last
-        order = torch.arange(len(x))[:, None]
-        return (
-            padded.flatten(0, 1).cumsum(0).sin().mean()
-            + output.data.mean()
-            + ((ends + states.sum((0, 2))[:, None]) * order).mean()
-        )
-
-
-@pytest.mark.parametrize(
-    ("layer", "is_sorted", "total"),
-    [
-        (lambda: nn.LSTM(3, 4, 2, bidirectional=True), False, None),
-        (lambda: nn.GRU(3, 4, bidirectional=True, batch_first=True), True, 7),
-        (lambda: nn.RNN(3, 4), False, 5),
-    ],
-)
-def test_packed_sequences_with_lengths_that_change(layer, is_sorted, total):
-    torch.manual_seed(0)
-    lengths = [sorted(each, reverse=True) if is_sorted else each for each in ([2, 5, 1], [3, 1, 3])]
-    steps = [(torch.randn(3, 6, 3), torch.tensor(each)) for each in lengths]
-    executor = follow_batches(Reader(layer(), is_sorted, total), steps)
-    assert captures(executor) == 1
-    with pytest.raises(Error, match="lengths must be"):
-        executor(steps[0][0], torch.tensor([2, 1, 0]))
-
-
-def test_packed_sequences_of_known_lengths():
-    torch.manual_seed(0)
-    model = Function(
-        lambda x: rnn.pad_packed_sequence(model.layer(rnn.pack_sequence([x[:2], x], False))[0])[0]
-    )
-    model.layer, x = nn.GRU(3, 4), torch.randn(5, 3)
-    assert_close(poptorch.inferenceModel(model)(x), model(x))
 
 
 class Transcriber(nn.Module):

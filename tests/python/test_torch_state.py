@@ -8,60 +8,11 @@ import weakref
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from following_torch import WithLoss, assert_close, classifier
+from following_torch import WithLoss, assert_close, classifier, next_token_loss
 from torch import nn
+from twins import Twins, adamw, layout, perceptron, rows
 
 import tegula.torch as poptorch
-
-
-def layout(accumulate=1, replicas=1, devices=1, iterations=1):
-    options = poptorch.Options().replicationFactor(replicas).deviceIterations(iterations)
-    options.Training.gradientAccumulation(accumulate)
-    return options.setSchedule(devices=devices).outputMode(poptorch.OutputMode.All)
-
-
-def perceptron():
-    torch.manual_seed(0)
-    return WithLoss(nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)))
-
-
-def rows(count):
-    return torch.randn(count, 6), torch.randint(3, (count,))
-
-
-def adamw(parameters):
-    return torch.optim.AdamW(parameters, 0.01, weight_decay=0.1)
-
-
-class Twins:
-    """A model and its optimiser for Tegula, and copies that PyTorch trains."""
-
-    def __init__(self, model, optimizer=lambda model: adamw(model.parameters())):
-        self.model, self.reference = model, copy.deepcopy(model)
-        self.optimizer, self.stepper = optimizer(model), optimizer(self.reference)
-        self.both = (self.model, self.optimizer), (self.reference, self.stepper)
-
-    def executor(self, options=None):
-        return poptorch.trainingModel(self.model, options, self.optimizer)
-
-    def step_reference(self, *batch):
-        self.stepper.zero_grad()
-        outputs = self.reference(*batch)
-        outputs[1].backward()
-        self.stepper.step()
-        return outputs
-
-    def step(self, executor, *batch):
-        (scores, losses), (expected_scores, loss) = executor(*batch), self.step_reference(*batch)
-        assert_close(scores, expected_scores, 1e-3, "scores")
-        assert_close(losses.mean(), loss, 1e-3, "loss")
-
-    def compare(self, tolerance=1e-4):
-        for name, expected in self.reference.state_dict().items():
-            assert_close(self.model.state_dict()[name], expected, tolerance, name)
-        actual, expected = (optimizer.state_dict()["state"] for _model, optimizer in self.both)
-        torch.testing.assert_close(actual, expected, rtol=10 * tolerance, atol=tolerance / 10)
 
 
 class Text(nn.Module):
@@ -98,13 +49,9 @@ def test_a_classifier_fine_tunes_with_dynamic_padding_and_short_batches(devices,
         assert error.norm() < 0.03 * change.norm() or name.endswith("key.bias"), name  # its gradient is noise
 
 
-def shifted(scores, labels):
-    return F.cross_entropy(scores[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
-
-
 def test_labels_that_forward_computes_follow_the_shape():
     torch.manual_seed(0)
-    twins = Twins(WithLoss(nn.Linear(4, 5), shifted))
+    twins = Twins(WithLoss(nn.Linear(4, 5), next_token_loss))
     executor = twins.executor(layout(2, 2))
     for shape in (8, 6), (8, 4), (5, 6), (1, 3), (8, 6):
         batch = torch.randn(*shape, 4), torch.randint(5, shape)

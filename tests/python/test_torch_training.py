@@ -6,7 +6,7 @@ import models as workloads
 import pytest
 import torch
 import torch.nn.functional as F
-from following_torch import WithLoss, assert_close, classifier, follow, sgd
+from following_torch import WithLoss, assert_close, classifier, follow, next_token_loss, sgd
 from torch import nn
 
 import tegula
@@ -80,17 +80,15 @@ def test_batch_norm_follows_its_mode_whatever_is_frozen():
     follow(model, batch)
 
 
-def shifted(scores, labels):
-    return F.cross_entropy(scores[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
-
-
 @pytest.mark.parametrize(
     "loss",
     [
         workloads.cross_entropy,
-        shifted,
+        next_token_loss,
         lambda scores, labels: F.nll_loss(scores.log_softmax(2).mT, labels.clamp(min=0), ignore_index=0),
-        lambda scores, labels: shifted(scores, labels) / 2 + 0.1 * F.mse_loss(scores, scores.detach() * 0),
+        lambda scores, labels: (
+            next_token_loss(scores, labels) / 2 + 0.1 * F.mse_loss(scores, scores.detach() * 0)
+        ),
     ],
 )
 def test_ignored_labels_are_counted_over_the_whole_step(loss):
