@@ -6,7 +6,6 @@ import select
 import shutil
 import subprocess
 import tempfile
-import time
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 TIMEOUT = 60
@@ -95,14 +94,12 @@ class Browser:
         self.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
 
     def open(self, path):
-        """Returns the seconds until the page has been painted."""
+        """Returns once the page has been painted."""
         self.events.clear()
-        start = time.monotonic()
         self.call("Page.navigate", url=path.resolve().as_uri())
         while not self.told("Page.loadEventFired"):
             self.receive()
         self.settle()
-        return time.monotonic() - start
 
     def told(self, method):
         return [event["params"] for event in self.events if event["method"] == method]

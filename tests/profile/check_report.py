@@ -16,7 +16,7 @@ class Report(Case):
 
     def open(self):
         self.path = self.folder / "out/report.html"
-        print(f"{self.id()} opened in {self.browser.open(self.path):.2f} s")
+        self.browser.open(self.path)
 
     def tearDown(self):
         self.assertEqual(self.browser.complaints(), [])
