@@ -1,5 +1,4 @@
 /* Control group limits, read from a made-up /proc and /sys. */
-#include <ftw.h>
 #include <limits.h>
 #include <math.h>
 #include <stdio.h>
@@ -8,29 +7,12 @@
 
 #include "base/cgroup.h"
 #include "tests/support/check.h"
-
-static char root[64];
-
-static int make_root(void **state) {
-    (void)state;
-    snprintf(root, sizeof root, "/tmp/tegula-cgroup-XXXXXX");
-    return mkdtemp(root) ? 0 : -1;
-}
-
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
-    (void)status, (void)kind, (void)walk;
-    return remove(path);
-}
-
-static int remove_root(void **state) {
-    (void)state;
-    return nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
-}
+#include "tests/support/scratch.h"
 
 static void put(const char *name, const char *text) {
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s", root, name);
-    for (char *slash = path + strlen(root); (slash = strchr(slash + 1, '/'));) {
+    snprintf(path, sizeof path, "./%s", name);
+    for (char *slash = path + 1; (slash = strchr(slash + 1, '/'));) {
         *slash = '\0';
         mkdir(path, 0700);
         *slash = '/';
@@ -42,7 +24,7 @@ static void put(const char *name, const char *text) {
 }
 
 static void assert_limits(double cpus, int64_t memory_bytes) {
-    tg_cgroup_limits limits = tg_cgroup_read(root);
+    tg_cgroup_limits limits = tg_cgroup_read(".");
     assert_true(limits.cpus == cpus);
     assert_int_equal(limits.memory_bytes, memory_bytes);
 }
@@ -99,11 +81,11 @@ TEST(missing_and_damaged_files_set_no_limit) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_setup_teardown(version_2_takes_the_tightest_of_all_ancestors, make_root,
-                                        remove_root),
-        cmocka_unit_test_setup_teardown(version_1_is_read_where_a_container_mounts_its_own_group, make_root,
-                                        remove_root),
-        cmocka_unit_test_setup_teardown(missing_and_damaged_files_set_no_limit, make_root, remove_root),
+        cmocka_unit_test_setup_teardown(version_2_takes_the_tightest_of_all_ancestors, enter_scratch,
+                                        leave_scratch),
+        cmocka_unit_test_setup_teardown(version_1_is_read_where_a_container_mounts_its_own_group,
+                                        enter_scratch, leave_scratch),
+        cmocka_unit_test_setup_teardown(missing_and_damaged_files_set_no_limit, enter_scratch, leave_scratch),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -24,6 +24,10 @@ holds() {
     grep -qF -- "$2" "$1" || fail "$1 lacks: $2"
 }
 
+same() {
+    cmp "$1" "$2" || fail "$1 and $2 differ"
+}
+
 # But for their times.
 same_logs() {
     cmp <(sed 's/"time".*//' "$1") <(sed 's/"time".*//' "$2") || fail "$1 and $2 differ"

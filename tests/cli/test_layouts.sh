@@ -6,8 +6,8 @@ source "$(dirname "$0")/common.sh"
 model=mlp:layers=4,width=16,image=4
 train=(train "$model" --data synthetic --steps 3 --micro-batch 3 --accumulate 4 --optimizer sgd --lr 0.1 --devices 2)
 
-# same|other FLAGS... compares the weights with those of the first run.
-same() {
+# same_weights_with|other FLAGS... compares the weights with those of the first run.
+same_weights_with() {
     exits 0 "${train[@]}" "$@" --save end.safetensors
     cmp -s first.safetensors end.safetensors || fail "$* changed the weights"
 }
@@ -18,7 +18,7 @@ other() {
 
 # profiled TEXT FLAGS... also finds the flags' effect in the profile.
 profiled() {
-    same "${@:2}" --profile profile
+    same_weights_with "${@:2}" --profile profile
     tr -d ' \n' <profile/profile.json >flat
     holds flat "$1"
 }
@@ -33,9 +33,9 @@ profiled '"recompute":true' --recompute
 profiled '"schedule":"gpipe"' --schedule gpipe
 profiled '"schedule":"order.csv"' --schedule order.csv
 profiled '"schedule":"auto"' --schedule auto --costs profile/costs.json
-same --exchange isolated --iterations 2
-same --precision f32 --target host --seed 0 --momentum 0 --clip-norm 0 --loss cross-entropy
-same --freeze '*' --train '*'
+same_weights_with --exchange isolated --iterations 2
+same_weights_with --precision f32 --target host --seed 0 --momentum 0 --clip-norm 0 --loss cross-entropy
+same_weights_with --freeze '*' --train '*'
 for change in --precision=bf16 --precision=f16 --momentum=0.9 --clip-norm=0.01 --optimizer=adam --optimizer=adamw \
     --optimizer=lamb --optimizer=rmsprop \
     --loss=nll --freeze='1.*' --replicas=2 --lr=0.2; do

@@ -3,10 +3,6 @@
 # shellcheck source=tests/cli/common.sh
 source "$TEGULA_SOURCE/tests/cli/common.sh"
 
-same() {
-    cmp "$1" "$2" || fail "$1 and $2 differ"
-}
-
 # No shard has all the classes, and the odd ones have their columns in another order.
 mkdir parts
 names=(owl cat dog)

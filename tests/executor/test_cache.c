@@ -1,8 +1,8 @@
 /* Many programs on one state: what is compiled when, and that neither the cache nor an entry point changes a
  * bit. */
 #include "runtime/executor/executor.h"
-#include "tests/executor/scratch.h"
 #include "tests/executor/small.h"
+#include "tests/support/scratch.h"
 
 enum { SCRIPT_LENGTH = 40 };
 

@@ -1,5 +1,6 @@
 /* What goes into a call and what comes out: rows, output modes, markers, streams, evaluation's last rows. */
 #include "tests/executor/small.h"
+#include "tests/support/scratch.h"
 
 static const float *rows_of_x(void) {
     return small_arrays()[0].data;
@@ -90,18 +91,15 @@ TEST(a_marked_loss_needs_no_head) {
         assert_int_equal(named(outputs, count, "y")->shape.rank, r == 2 ? 2 : 0);
         if (r < 2) assert_elements(named(outputs, count, "y"), &loss, 1);
 
-        char path[] = "/tmp/tegula-XXXXXX.onnx";
-        fclose(fdopen(mkstemps(path, strlen(".onnx")), "w"));
         assert_ok(tg_executor_upload(run.executor));
-        assert_ok(tg_model_save(run.model, path));
+        assert_ok(tg_model_save(run.model, "saved.onnx"));
         tg_model *saved = NULL;
-        assert_ok(tg_model_open(path, 0, &saved));
+        assert_ok(tg_model_open("saved.onnx", 0, &saved));
         tg_executor *reader = executor_for(saved, TG_MODE_INFERENCE, ROWS);
         assert_float_equal(*(float *)result_of(reader, ROWS, NULL, "y")->data,
                            *(float *)named(outputs, count, "y")->data, 1e-5);
         tg_executor_destroy(reader);
         tg_model_destroy(saved);
-        remove(path);
         training_finish(&run);
     }
 }
@@ -241,5 +239,5 @@ int main(void) {
                                        cmocka_unit_test(whole_inputs_need_no_batch_axis_and_can_be_printed),
                                        cmocka_unit_test(evaluation_takes_every_row_once),
                                        cmocka_unit_test(a_stream_trains_as_a_dataset_does)};
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
 }

@@ -2,8 +2,8 @@
  * show under the address sanitizer. */
 #include <jansson.h>
 
-#include "tests/executor/scratch.h"
 #include "tests/executor/small.h"
+#include "tests/support/scratch.h"
 
 /* The thread sanitizer is slow to set executors up, and has nothing to find in most of the failures. */
 #ifdef __SANITIZE_THREAD__

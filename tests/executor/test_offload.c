@@ -5,8 +5,8 @@
 #include "runtime/executor/executor.h"
 #include "tegula/checkpoint.h"
 #include "tegula/plan.h"
-#include "tests/executor/scratch.h"
 #include "tests/executor/training.h"
+#include "tests/support/scratch.h"
 
 #define GPT "gpt:layers=2,width=48,heads=2,context=24,classes=70"
 
@@ -45,7 +45,7 @@ static void prepare(training *run, tg_optimizer *optimizer, const job *what, lay
     run->options.precision = run->options.weight_precision = what->precision;
     run->options.shard = how.shard;
     run->options.offload = how.offload;
-    run->options.offload_dir = scratch;
+    run->options.offload_dir = ".";
     run->machine.target = what->target;
     run->machine.tile_count = what->target ? 23 : 0;
     run->machine.worker_count = 2;

@@ -3,8 +3,8 @@
 #include <sys/resource.h>
 #include <sys/wait.h>
 
-#include "tests/executor/scratch.h"
 #include "tests/executor/small.h"
+#include "tests/support/scratch.h"
 
 enum { BEFORE = 7, AFTER = 9 };
 

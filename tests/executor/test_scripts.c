@@ -2,8 +2,8 @@
  * done between its calls, and it must end with the same bits. TEGULA_SCRIPTS sets how many are run. */
 #include "base/alloc.h"
 #include "runtime/executor/executor.h"
-#include "tests/executor/scratch.h"
 #include "tests/executor/small.h"
+#include "tests/support/scratch.h"
 
 enum { SCRIPTS = 24, SCRIPT_LENGTH = 16, OTHERS = 2 };
 

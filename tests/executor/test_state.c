@@ -1,7 +1,7 @@
 /* State that must outlast a change of program, mode or executor. */
 #include "runtime/executor/executor.h"
-#include "tests/executor/scratch.h"
 #include "tests/executor/small.h"
+#include "tests/support/scratch.h"
 
 static tg_optimizer optimizer;
 

@@ -7,6 +7,7 @@
 
 #include "tegula/checkpoint.h"
 #include "tests/executor/small.h"
+#include "tests/support/scratch.h"
 
 enum { THREADS = 4, STEPS = 200 };
 
@@ -120,17 +121,11 @@ TEST(a_long_call_stops_between_steps) {
 }
 
 TEST(a_forked_child_is_refused_its_parents_threads) {
-    char folder[] = "/tmp/tegula-fork-XXXXXX";
-    char path[64];
-    char lock[64];
-    assert_non_null(mkdtemp(folder));
-    snprintf(path, sizeof path, "%s/run", folder);
-    snprintf(lock, sizeof lock, "%s/run.lock", folder);
     training run;
     training_init(&run, 4);
     training_start(&run, "tiny");
     tg_checkpointer *checkpointer = NULL;
-    assert_ok(tg_checkpointer_create(path, &checkpointer));
+    assert_ok(tg_checkpointer_create("run", &checkpointer));
     pid_t child = fork();
     if (child == 0) {
         alarm(60);
@@ -143,11 +138,11 @@ TEST(a_forked_child_is_refused_its_parents_threads) {
     int ending = -1;
     assert_int_equal(waitpid(child, &ending, 0), child);
     assert_int_equal(ending, 0);
-    assert_int_equal(access(lock, F_OK), 0);
+    assert_int_equal(access("run.lock", F_OK), 0);
     assert_ok(tg_executor_train(run.executor, STEPS, NULL));
     tg_checkpointer_destroy(checkpointer);
     training_finish(&run);
-    assert_int_equal(rmdir(folder), 0);
+    assert_int_equal(empty_scratch(), 0);
 }
 
 int main(void) {
@@ -155,5 +150,5 @@ int main(void) {
                                        cmocka_unit_test(one_model_serves_several_threads),
                                        cmocka_unit_test(a_forked_child_is_refused_its_parents_threads),
                                        cmocka_unit_test(a_long_call_stops_between_steps)};
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
 }

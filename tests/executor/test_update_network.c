@@ -1,7 +1,7 @@
 /* An optimiser that is a network, against the built-in rule that does the same. */
 #include "tegula/update.h"
-#include "tests/executor/scratch.h"
 #include "tests/executor/small.h"
+#include "tests/support/scratch.h"
 
 static const float scalars[] = {0.9F, 0.05F};
 
@@ -131,28 +131,23 @@ TEST(the_gradients_that_it_reads_have_the_built_in_rules_norm) {
                                  1) < 1e-5);
 }
 
-static void assert_refused(tg_status status, const char *cause) {
-    assert_int_equal(status, TG_INVALID);
-    assert_non_null(strstr(tg_last_error(), cause));
-}
-
 TEST(what_is_missing_or_misnamed_is_refused) {
     tg_optimizer optimizer;
     training run;
     tg_optimizer_init(&optimizer, TG_OPTIMIZER_NETWORK);
     start(&run, &optimizer, 1);
-    assert_refused(tg_executor_train(run.executor, 1, NULL), "no update network");
+    assert_fails(tg_executor_train(run.executor, 1, NULL), TG_INVALID, "no update network");
     const char *const cases[][2] = {{"weight/norm.weight", "names no parameter"},
                                     {"second.weight", "none of the names"},
                                     {"scalar/x", "needs an index"},
                                     {"scalar/2", "fixed shape"}};
     for (int i = 0; i < TG_COUNT_OF(cases); i++) {
         optimizer.update = momentum_network(cases[i][0]);
-        assert_refused(tg_executor_set_optimizer(run.executor, &optimizer), cases[i][1]);
+        assert_fails(tg_executor_set_optimizer(run.executor, &optimizer), TG_INVALID, cases[i][1]);
         tg_model_destroy(optimizer.update);
     }
     set_network(&run, &optimizer, momentum_network("weight/second.weight"));
-    assert_refused(tg_executor_train(run.executor, 1, NULL), "tg_executor_set_scalars");
+    assert_fails(tg_executor_train(run.executor, 1, NULL), TG_INVALID, "tg_executor_set_scalars");
     training_finish(&run);
 }
 

@@ -1,6 +1,7 @@
 /* When weights move between a model and its executors. Each test runs for an f32 model and an f16 one. */
 #include "base/number.h"
 #include "tests/executor/small.h"
+#include "tests/support/scratch.h"
 
 static tg_dtype model_type;
 
@@ -47,13 +48,10 @@ TEST(training_copies_nothing_and_the_first_read_everything) {
 TEST(saving_the_model_is_a_read) {
     training run;
     start(&run);
-    char path[] = "/tmp/tegula-XXXXXX.safetensors";
-    fclose(fdopen(mkstemps(path, strlen(".safetensors")), "w"));
     assert_ok(tg_executor_train(run.executor, 1, NULL));
-    assert_ok(tg_model_save(run.model, path));
-    assert_ok(tg_model_save(run.model, path));
+    assert_ok(tg_model_save(run.model, "saved.safetensors"));
+    assert_ok(tg_model_save(run.model, "saved.safetensors"));
     assert_transfers(run.executor, 1, 1);
-    remove(path);
     training_finish(&run);
 }
 
@@ -166,7 +164,7 @@ int main(void) {
         cmocka_unit_test(an_upload_discards_unread_training),
         cmocka_unit_test(detaching_changes_nothing),
         cmocka_unit_test(the_defaults_are_plain_sgd_and_no_loss_scale)};
-    int failures = cmocka_run_group_tests_name("f32", tests, NULL, NULL);
+    int failures = cmocka_run_group_tests_name("f32", tests, enter_scratch, leave_scratch);
     model_type = TG_F16;
-    return failures + cmocka_run_group_tests_name("f16", tests, NULL, NULL);
+    return failures + cmocka_run_group_tests_name("f16", tests, enter_scratch, leave_scratch);
 }

@@ -2,14 +2,13 @@
 #ifndef TG_TESTS_FORMATS_SAMPLES_H
 #define TG_TESTS_FORMATS_SAMPLES_H
 
-#include <ftw.h>
-#include <limits.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 #include <zlib.h>
 
 #include "tests/support/check.h"
+#include "tests/support/scratch.h"
 
 typedef struct sample {
     uint8_t bytes[4096];
@@ -75,23 +74,6 @@ static inline sample get(const char *path) {
     file.size = fread(file.bytes, 1, sizeof file.bytes, stream);
     fclose(stream);
     return file;
-}
-
-/* A cmocka group's set-up and tear-down: the tests run inside the folder. */
-static inline int enter_scratch(void **state) {
-    static char folder[PATH_MAX];
-    snprintf(folder, sizeof folder, "%s/tegula-test-XXXXXX", getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp");
-    *state = mkdtemp(folder);
-    return *state ? chdir(folder) : -1;
-}
-
-static inline int remove_entry(const char *path, const struct stat *about, int kind, struct FTW *walk) {
-    (void)about, (void)kind, (void)walk;
-    return remove(path);
-}
-
-static inline int leave_scratch(void **state) {
-    return *state ? nftw(*state, remove_entry, 8, FTW_DEPTH | FTW_PHYS) : -1;
 }
 
 #endif

@@ -5,6 +5,7 @@
 #include "io/datasets/dataset.h"
 #include "io/tensors/arrays.h"
 #include "tests/layers/trees.h"
+#include "tests/support/scratch.h"
 
 static tg_layer *blank_tree(void) {
     tg_layer *shared = tg_layer_linear(TG_INFER, TG_INFER);
@@ -92,8 +93,7 @@ TEST(a_tree_comes_back_and_writes_the_same_bytes) {
 }
 
 TEST(a_file_holds_the_same_bytes_as_plain_safetensors) {
-    char path[] = "/tmp/tegula-tree-XXXXXX";
-    close(mkstemp(path));
+    const char *path = "saved-tree";
     tg_layer *root = full_tree();
     assert_ok(tg_layer_save(root, path));
     tg_layer_release(root);
@@ -209,7 +209,8 @@ TEST(a_wrong_description_is_refused) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_tree_comes_back_and_writes_the_same_bytes),
-        cmocka_unit_test(a_file_holds_the_same_bytes_as_plain_safetensors),
+        cmocka_unit_test_setup_teardown(a_file_holds_the_same_bytes_as_plain_safetensors, enter_scratch,
+                                        leave_scratch),
         cmocka_unit_test(another_tree_is_refused_with_the_difference),
         cmocka_unit_test(every_cut_and_flipped_bit_is_refused_and_changes_nothing),
         cmocka_unit_test(layers_that_are_alike_are_described_once_and_keep_their_own_values),

@@ -50,10 +50,6 @@ await_file() {
     fail "$1 did not appear"
 }
 
-same() {
-    cmp "$1" "$2" || fail "$1 and $2 differ"
-}
-
 says_once() {
     [[ $(grep -cF -- "$1" err) == 1 ]] || fail "err does not say once: $1"
 }

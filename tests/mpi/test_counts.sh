@@ -4,7 +4,7 @@
 # shellcheck source=tests/mpi/common.sh
 source "$TEGULA_SOURCE/tests/mpi/common.sh"
 need_mpi
-ompi_info --param pml monitoring 2>/dev/null | grep -q monitoring || exit 77
+[[ $(ompi_info --param pml monitoring 2>/dev/null) == *monitoring* ]] || exit 77
 
 model=mlp:layers=2,width=16
 few=${FEW_RANKS:-3}

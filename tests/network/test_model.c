@@ -1,9 +1,9 @@
 /* The builder, and a model's weights and modes. */
 #include <math.h>
-#include <unistd.h>
 
 #include "graph/ops/norm.h"
 #include "tests/network/networks.h"
+#include "tests/support/scratch.h"
 
 static tg_model *small_model(void) {
     tg_network *network = new_network(17, TG_SHAPE(TG_SIZE_BATCH, 3));
@@ -119,8 +119,7 @@ TEST(batch_norm_and_dropout_follow_the_mode) {
 }
 
 TEST(loading_takes_all_of_a_file_or_nothing) {
-    char path[] = "/tmp/tegula-weights-XXXXXX.safetensors";
-    close(mkstemps(path, (int)strlen(".safetensors")));
+    const char *path = "weights.safetensors";
     tg_model *model = small_model();
     float first = elements(model, 0)[0];
     double numbers[12] = {7, 8, 9};
@@ -154,10 +153,9 @@ TEST(loading_takes_all_of_a_file_or_nothing) {
     tg_model *other = small_model();
     assert_ok(tg_model_load(other, path));
     for (int i = 0; i < 5; i++) assert_true(elements(other, i)[1] == 8);
-    assert_fails(tg_model_save(model, "/tmp/weights.pt"), TG_INVALID, ".safetensors, .npz or .onnx");
+    assert_fails(tg_model_save(model, "weights.pt"), TG_INVALID, ".safetensors, .npz or .onnx");
     tg_model_destroy(other);
     tg_model_destroy(model);
-    unlink(path);
 }
 
 int main(void) {
@@ -169,5 +167,5 @@ int main(void) {
         cmocka_unit_test(batch_norm_and_dropout_follow_the_mode),
         cmocka_unit_test(loading_takes_all_of_a_file_or_nothing),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
 }

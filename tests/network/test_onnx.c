@@ -1,12 +1,11 @@
 /* Saving and opening ONNX files: round trips, damaged files, and running out of memory. */
-#include <unistd.h>
-
 #include "base/random.h"
 #include "tests/network/networks.h"
+#include "tests/support/scratch.h"
 
 #define SMALL_GPT "gpt:layers=1,width=4,heads=2,context=3,classes=5"
 
-static char path[] = "/tmp/tegula-model-XXXXXX.onnx";
+static const char path[] = "model.onnx";
 
 static void write_bytes(const void *bytes, size_t count) {
     FILE *file = fopen(path, "wb");
@@ -128,8 +127,5 @@ int main(void) {
         cmocka_unit_test(deep_nesting_is_refused),
         cmocka_unit_test(every_allocation_may_fail),
     };
-    close(mkstemps(path, (int)strlen(".onnx")));
-    int failures = cmocka_run_group_tests(tests, NULL, NULL);
-    unlink(path);
-    return failures;
+    return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
 }

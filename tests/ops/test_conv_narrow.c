@@ -194,9 +194,9 @@ static void check_bf16(trial *t) {
 }
 
 TEST(bf16_is_within_its_bound) {
+    if (!tg_isa_is_available(TG_ISA_AVX512) || !tg_isa_multiplies_bf16(TG_ISA_AVX512)) skip();
     bf16_method = TG_METHOD_BF16;
-    if (tg_isa_is_available(TG_ISA_AVX512) && tg_isa_multiplies_bf16(TG_ISA_AVX512))
-        run_trials(2, 30, check_bf16);
+    run_trials(2, 30, check_bf16);
     bf16_method = TG_METHOD_AMX;
     if (tg_amx_is_ready()) run_trials(2, 30, check_bf16);
 }

@@ -10,6 +10,7 @@
 #include "base/size.h"
 #include "tegula/schedule.h"
 #include "tests/support/check.h"
+#include "tests/support/scratch.h"
 
 #define assert_close(actual, expected, tolerance) check_close(actual, expected, tolerance, __FILE__, __LINE__)
 
@@ -63,31 +64,15 @@ static inline void assert_same_actions(const tg_schedule *a, const tg_schedule *
     }
 }
 
-static inline const char *scratch_path(void);
-
-static inline void remove_scratch(void) {
-    unlink(scratch_path());
-}
-
-/* One file for the whole program, removed at its end. */
-static inline const char *scratch_path(void) {
-    static char path[1024];
-    if (path[0]) return path;
-    const char *folder = getenv("TMPDIR");
-    snprintf(path, sizeof path, "%s/tegula-pipeline-XXXXXX", folder ? folder : "/tmp");
-    int file = mkstemp(path);
-    assert_true(file >= 0);
-    close(file);
-    atexit(remove_scratch);
-    return path;
-}
+/* In the scratch folder. */
+#define SCRATCH_FILE "./written"
 
 static inline const char *file_with(const char *text) {
-    FILE *file = fopen(scratch_path(), "wb");
+    FILE *file = fopen(SCRATCH_FILE, "wb");
     assert_non_null(file);
     fputs(text, file);
     assert_int_equal(fclose(file), 0);
-    return scratch_path();
+    return SCRATCH_FILE;
 }
 
 #endif

@@ -76,7 +76,7 @@ TEST(bad_files_are_refused_with_their_row_and_column) {
     tg_schedule *schedule = NULL;
     for (int i = 0; i < TG_COUNT_OF(cases); i++) {
         assert_fails(tg_schedule_create(file_with(cases[i][0]), NULL, &schedule), TG_INVALID, cases[i][1]);
-        assert_non_null(strstr(tg_last_error(), scratch_path()));
+        assert_non_null(strstr(tg_last_error(), SCRATCH_FILE));
     }
     assert_fails(tg_schedule_create("absent.csv", NULL, &schedule), TG_INVALID, "absent.csv: cannot open");
     assert_fails(tg_schedule_create(".", NULL, &schedule), TG_INVALID, "cannot read");
@@ -205,5 +205,5 @@ int main(void) {
         cmocka_unit_test(bad_costs_are_refused_by_entry),
         cmocka_unit_test(reading_survives_every_failed_allocation),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
 }

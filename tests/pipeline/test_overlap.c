@@ -122,9 +122,9 @@ static void check_bounds_and_file(const tg_schedule *schedule, tg_schedule_optio
     assert_ok(tg_schedule_simulate(schedule, &options, &timeline));
     assert_true(timeline->makespan >= timeline->makespan_bound - 1e-9);
     assert_true(timeline->span >= timeline->span_bound - 1e-9);
-    assert_ok(tg_schedule_write_csv(schedule, scratch_path()));
+    assert_ok(tg_schedule_write_csv(schedule, SCRATCH_FILE));
     options.eviction = TG_EVICTION_NONE;
-    tg_timeline *again = timeline_of(scratch_path(), &options);
+    tg_timeline *again = timeline_of(SCRATCH_FILE, &options);
     assert_close(again->makespan, timeline->makespan, 0);
     assert_memory_equal(again->peak_sizes, timeline->peak_sizes, (size_t)options.devices * sizeof(double));
     tg_timeline_destroy(again);
@@ -184,5 +184,5 @@ int main(void) {
         cmocka_unit_test(every_variant_respects_the_bounds_and_survives_its_file),
         cmocka_unit_test(variants_survive_every_failed_allocation),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
 }

@@ -64,8 +64,8 @@ static void check_by_replay(const tg_schedule *schedule, const tg_schedule_optio
 
 static void check_round_trip(const tg_schedule *schedule) {
     tg_schedule *copy = NULL;
-    assert_ok(tg_schedule_write_csv(schedule, scratch_path()));
-    assert_ok(tg_schedule_create(scratch_path(), NULL, &copy));
+    assert_ok(tg_schedule_write_csv(schedule, SCRATCH_FILE));
+    assert_ok(tg_schedule_create(SCRATCH_FILE, NULL, &copy));
     assert_same_actions(schedule, copy);
     tg_schedule_destroy(copy);
 }
@@ -188,5 +188,5 @@ int main(void) {
         cmocka_unit_test(named_schedules_run_on_every_shape),
         cmocka_unit_test(auto_runs_fits_and_is_never_worse_than_a_name),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
 }

@@ -46,7 +46,7 @@ static void step(tracer *t, double slowness) {
 }
 
 static const char *write_trace(const char *mode, const char *ending) {
-    tracer t = {gzopen(scratch_path(), mode), .now = 100};
+    tracer t = {gzopen(SCRATCH_FILE, mode), .now = 100};
     assert_non_null(t.file);
     gzputs(t.file, "{\"deviceProperties\": [{\"name\": \"traceEvents\"}], \"traceEvents\": [\n");
     step(&t, 9);
@@ -55,7 +55,7 @@ static const char *write_trace(const char *mode, const char *ending) {
     step(&t, 1);
     gzputs(t.file, ending);
     assert_int_equal(gzclose(t.file), Z_OK);
-    return scratch_path();
+    return SCRATCH_FILE;
 }
 
 TEST(kernels_are_charged_to_the_layers_that_launched_them) {
@@ -90,7 +90,7 @@ static void assert_refused(const char *path, const char *words) {
 TEST(what_is_no_trace_of_training_is_refused) {
     assert_refused(write_trace("wbT", "{\"ph\""), "it is cut off");
     assert_int_equal(truncate(write_trace("wb", "{}]}"), 300), 0);
-    assert_refused(scratch_path(), "it is cut off");
+    assert_refused(SCRATCH_FILE, "it is cut off");
     assert_refused(file_with("{\"version\": 1, \"layers\": []}"), "export_chrome_trace");
     assert_refused(file_with("]]}}"), "no operators");
     assert_refused(
@@ -105,5 +105,5 @@ int main(void) {
         cmocka_unit_test(kernels_are_charged_to_the_layers_that_launched_them),
         cmocka_unit_test(what_is_no_trace_of_training_is_refused),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
 }

@@ -87,8 +87,8 @@ static tg_status fill_slowly(void *context, int64_t step, const tg_array *arrays
 TEST(a_slow_source_is_the_first_finding) {
     training run;
     training_init(&run, 4);
-    run.machine.worker_count =
-        1; /* more would wait for each other on a busy machine, and that would come first */
+    /* More would wait for each other on a busy machine, and that would come first. */
+    run.machine.worker_count = 1;
     training_start(&run, "mlp:width=16");
     assert_ok(tg_executor_start_profile(run.executor, NULL));
     assert_ok(tg_executor_stream(run.executor, 3, fill_slowly, NULL, NULL));

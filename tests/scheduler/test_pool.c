@@ -181,8 +181,9 @@ typedef struct slow_event {
 
 static bool is_due(void *context) {
     slow_event *event = context;
-    event->poll_count += tg_clock_seconds() > event->due - 0.05;
-    return tg_clock_seconds() > event->due;
+    const double now = tg_clock_seconds();
+    event->poll_count += now > event->due - 0.05;
+    return now > event->due;
 }
 
 TEST(a_long_wait_polls_between_naps) {

@@ -10,15 +10,15 @@
 #include "runtime/streams/feeder.h"
 #include "runtime/streams/shuffle.h"
 #include "tests/support/check.h"
+#include "tests/support/scratch.h"
 
 enum { WIDTH = 5, SHARDS = 40 };
 
-static char folder[] = "/tmp/tegula-shards-XXXXXX";
 static int64_t row_count;
 
 static const char *path_of(const char *kind, int number) {
     static char path[128];
-    snprintf(path, sizeof path, "%s/%s%03d.safetensors", folder, kind, number);
+    snprintf(path, sizeof path, "%s%03d.safetensors", kind, number);
     return path;
 }
 
@@ -36,10 +36,9 @@ static void save_rows(const char *path, int64_t first, int64_t count, int64_t wi
 
 /* Of very uneven sizes, some of them empty. */
 static int make_shards(void **state) {
-    (void)state;
-    assert_int_equal(setenv("HWLOC_SYNTHETIC", "core:3 pu:1", 1),
-                     0); /* helpers, however few CPUs there are */
-    assert_non_null(mkdtemp(folder));
+    /* The feeder then has workers to help it, however few CPUs there are. */
+    assert_int_equal(setenv("HWLOC_SYNTHETIC", "core:3 pu:1", 1), 0);
+    assert_int_equal(enter_scratch(state), 0);
     for (int shard = 0; shard < SHARDS; shard++) {
         int64_t count = shard == 3 ? 200 : shard * 7 % 5;
         save_rows(path_of("part", shard), row_count, count, WIDTH);
@@ -49,20 +48,9 @@ static int make_shards(void **state) {
     return 0;
 }
 
-static int remove_shards(void **state) {
-    (void)state;
-    for (int shard = 0; shard < SHARDS; shard++) {
-        unlink(path_of("part", shard));
-        unlink(path_of("wide", shard));
-    }
-    unlink(path_of("whole", 0));
-    unlink(path_of("tokens", 0));
-    return rmdir(folder);
-}
-
 static tg_status try_open(const char *kind, tg_dataset **out_data) {
     char pattern[128];
-    snprintf(pattern, sizeof pattern, "%s/%s*", folder, kind);
+    snprintf(pattern, sizeof pattern, "%s*", kind);
     TG_TRY(tg_dataset_create(out_data));
     return tg_dataset_add_shards(*out_data, NULL, pattern, NULL, NULL);
 }
@@ -268,5 +256,5 @@ int main(void) {
         cmocka_unit_test(a_run_that_began_with_a_table_keeps_its_order),
         cmocka_unit_test(every_failed_allocation_is_reported),
     };
-    return cmocka_run_group_tests(tests, make_shards, remove_shards);
+    return cmocka_run_group_tests(tests, make_shards, leave_scratch);
 }
