@@ -287,13 +287,16 @@ class Executor:
         elements = ffi.from_buffer("float[]", values)
         check(move(self.pointer, encode(parameter), constant("TG_MOMENT_", moment), elements, values.size))
 
+    def _read_progress(self) -> Any:
+        progress = ffi.new("tg_progress *", [ffi.sizeof("tg_progress")])
+        check(lib.tg_executor_get_progress(self.pointer, progress))
+        return progress
+
     @property
     @in_turn
     def progress(self) -> dict[str, Any]:
         """The members of `tg_progress`. Those left out of an assignment keep their values."""
-        progress = ffi.new("tg_progress *", {"size": ffi.sizeof("tg_progress")})
-        check(lib.tg_executor_get_progress(self.pointer, progress))
-        return _members(progress)
+        return _members(self._read_progress())
 
     @progress.setter
     @in_turn
@@ -314,8 +317,7 @@ class Executor:
     @in_turn
     def exchange_steps(self, steps: int) -> int:
         """Sets the count of steps, which is the place in the random stream, and gives the old one."""
-        progress = ffi.new("tg_progress *", [_PROGRESS_BYTES])
-        check(lib.tg_executor_get_progress(self.pointer, progress))
+        progress = self._read_progress()
         old, progress.steps = progress.steps, steps
         check(lib.tg_executor_set_progress(self.pointer, progress))
         return old
@@ -407,4 +409,3 @@ class Call:
 
 
 _ARRAY_BYTES = ffi.sizeof("tg_array")
-_PROGRESS_BYTES = ffi.sizeof("tg_progress")
