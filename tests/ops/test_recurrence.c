@@ -68,8 +68,7 @@ static void reference(const double *const *inputs, double *out_result, const voi
     }
 }
 
-static void test_lstm(void **state) {
-    (void)state;
+TEST(an_lstm_follows_its_definition) {
     static const lstm_case cases[] = {{1, 0, false}, {3, 1, true}, {5, 0, true}, {5, 1, false}};
     for (const lstm_case *test = cases; test < cases + TG_COUNT_OF(cases); test++)
         check_graph(&(graph_case){
@@ -86,6 +85,6 @@ static void test_lstm(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(test_lstm)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(an_lstm_follows_its_definition)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -6,6 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -20,6 +21,7 @@ pytest.register_assert_rewrite(
 @pytest.fixture(autouse=True)
 def _seeded():
     """A test draws the same numbers whichever ran before it. Some files need no PyTorch."""
+    np.random.seed(0)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(0)
 

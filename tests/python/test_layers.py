@@ -234,7 +234,6 @@ def test_hooks_fire_once_for_each_use():
     "inside", [lambda layer: layer, with_debug], ids=["one program", "with Python between"]
 )
 def test_training_follows_pytorch(inside):
-    np.random.seed(0)  # Adam magnifies rounding where a drawn weight has almost no gradient
     shared = inside(Relu(6))
     sides = concatenate(Linear(2), inside(Linear(4)))
     model = chain(sides, tegula.residual(shared), tegula.add(shared, tegula.clone(Linear(6), 2)), Softmax())

@@ -17,6 +17,11 @@ LAYOUTS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def _same_batches():
+    random.bit_generator.state = np.random.default_rng(1).bit_generator.state
+
+
 def network(weights=None):
     built = tegula.Network()
     built.add_input("x", np.float32, [None, None, 5])

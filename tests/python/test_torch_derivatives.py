@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from following_torch import Function
 from torch import nn
 from torch.autograd import grad
 from torch.nn.utils import parametrizations
@@ -44,15 +45,6 @@ def penalty(critic, x):
     scores = critic(between)
     (slope,) = grad(scores, between, torch.ones_like(scores), create_graph=True)
     return critic(x).mean() + (slope.flatten(1).norm(dim=1) - 1).square().mean()
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 class Exp(torch.autograd.Function):
@@ -100,10 +92,10 @@ MIDDLES = {
     ),
     "log-sigmoid": nn.LogSigmoid,
     "max pooling": lambda: nn.Sequential(nn.MaxPool2d(3, 1, 1), nn.Tanh()),
-    "attention": lambda: Apply(lambda x: F.scaled_dot_product_attention(x, x.sin(), x, is_causal=True)),
-    "custom function": lambda: Apply(lambda x: Exp.apply(x, 0.5)),
-    "hook": lambda: Apply(hooked),
-    "views": lambda: Apply(overwritten),
+    "attention": lambda: Function(lambda x: F.scaled_dot_product_attention(x, x.sin(), x, is_causal=True)),
+    "custom function": lambda: Function(lambda x: Exp.apply(x, 0.5)),
+    "hook": lambda: Function(hooked),
+    "views": lambda: Function(overwritten),
     "spectral norm": lambda: nn.Sequential(
         nn.utils.spectral_norm(nn.Conv2d(4, 4, 1)), nn.Tanh(), parametrizations.spectral_norm(nn.Linear(6, 6))
     ),
@@ -123,7 +115,9 @@ def test_a_gradient_penalty(middle):
 
 def test_a_penalty_through_a_recurrent_layer():
     def critic():
-        return nn.Sequential(nn.LSTM(2, 3, batch_first=True, bidirectional=True), Apply(lambda y: y[0][:, 1]))
+        return nn.Sequential(
+            nn.LSTM(2, 3, batch_first=True, bidirectional=True), Function(lambda y: y[0][:, 1])
+        )
 
     follow(critic, penalty, (3, 2))
 

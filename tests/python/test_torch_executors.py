@@ -303,7 +303,8 @@ def test_a_profile_is_written_when_its_window_is_full_or_the_executor_ends(tmp_p
         assert json.loads((folder / "trace.json").read_text())
 
 
-def test_hardware_hints_get_one_notice(caplog):
+def test_hardware_hints_get_one_notice(caplog, monkeypatch):
+    monkeypatch.setattr("tegula.torch._hints._noticed", set())
     with caplog.at_level(logging.WARNING, "tegula"):
         for _ in range(2):
             options = poptorch.Options().enableExecutableCaching("cache").setAvailableMemoryProportion({})
