@@ -7,10 +7,10 @@
  * as usual, which gives a core's adders as much work as its multipliers.
  *
  * A sum such as a0 + b1 loses the smaller value's low bits. So each run of a row of A, and of a column of B,
- * is first scaled by a power of two to a 2-norm between 1 and 2 (Brent, 1970). The error is then about a
- * plain sum's, relative to the product of the two norms. A row that cannot be scaled is multiplied as usual,
- * and so is a slab of B that has such a column, or a term whose weights are all small. No row affects
- * another. */
+ * is first scaled by a power of two to about one 2-norm (Brent, 1970). The error is then about a plain sum's,
+ * relative to the product of the two norms. That norm is the usual one of B's columns, so most slabs of B
+ * need no scaling and are multiplied where they lie. A row that cannot be scaled is multiplied as usual, and
+ * so is a slab that has such a column, or a term whose weights are all small. No row affects another. */
 #ifndef TG_KERNELS_MATMUL_PAIRED_H
 #define TG_KERNELS_MATMUL_PAIRED_H
 
@@ -21,11 +21,13 @@
 enum {
     TG_PAIRED_THIRD = 32, /* the most terms in one: a slab then takes half of the first-level cache */
     TG_PAIRED_RUN = 3 * TG_PAIRED_THIRD,
+    TG_PAIRED_STEPS = 2, /* a third is padded to a multiple of this */
     TG_PAIRED_COLUMNS = 64,
     TG_PAIRED_STRIP_ROWS = 448,
-    /* A scaled row is its thirds, each padded with zeros, then its scale and its cross term. */
+    /* A scaled row is its thirds, each padded with zeros, then its scale and what is added to its sums
+     * after that: the scaled row's cross term, negated, times the scale. */
     TG_PAIRED_ROW_FLOATS = TG_PAIRED_RUN + 16,
-    /* A scaled slab is a row of scales, a row of cross terms, and then a row from each third in turn. */
+    /* A slab has a row of scales and a row of negated cross terms. If it is copied, its thirds follow. */
     TG_PAIRED_SLAB_FLOATS = (2 + TG_PAIRED_RUN) * TG_PAIRED_COLUMNS
 };
 

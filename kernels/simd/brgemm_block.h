@@ -223,14 +223,17 @@ TG_INLINE void prefetch_c(block_form form, const tg_brgemm *gemm, const block_pl
     }
 }
 
-/* The two scales are applied in turn, since their product could underflow. */
+/* The two scales are applied in turn, since their product could underflow. With paired terms, a row's cross
+ * term follows its scale. */
 TG_INLINE void scale_sums(block_form form, block_sums sums, const tg_brgemm *gemm, const block_place *place,
                           bool accumulates, int lanes) {
     FOR_EACH_ROW(form) {
         const int64_t row = row_at(form, place, r);
-        const vec of_row = vec_broadcast(gemm->a_scales[row * gemm->a_row_stride]);
+        const float *scale = gemm->a_scales + (SUMS_ARE_INTEGERS ? row : place->row + r) * gemm->a_row_stride;
+        const vec of_row = vec_broadcast(*scale);
         FOR_EACH_VECTOR(form) {
-            const vec sum = (SUMS_ARE_INTEGERS ? vec_from_ivec(vec_bits(sums[r][v])) : sums[r][v]) * of_row;
+            const vec sum = SUMS_ARE_INTEGERS ? vec_from_ivec(vec_bits(sums[r][v])) * of_row
+                                              : vec_fma(sums[r][v], of_row, vec_broadcast(scale[1]));
             const vec of_columns = load_part(form, gemm->b_scales + place->column, v, lanes);
             const float *c = gemm->c + row * gemm->c_stride + place->column;
             sums[r][v] =

@@ -1,6 +1,8 @@
 /* For each run, a strip of rows is scaled into scratch, and goes over one scaled slab after another. */
 #include "kernels/simd/matmul_paired.h"
 
+#include <math.h>
+
 #include "kernels/matmul_paired.h"
 #include "kernels/simd/math.h"
 
@@ -11,20 +13,23 @@ enum {
     VECTORS = WIDTH / VEC_LANES,
     THIRD = TG_PAIRED_THIRD,
     THIRD_VECTORS = THIRD / VEC_LANES,
-    ROWS_AHEAD = 6 /* rows are too short, and too far apart, for the CPU to foresee */
+    RUN_VECTORS = 3 * THIRD_VECTORS,
+    GROUP_ROWS = VEC_LANES / 2
 };
 
 #define FOR_EACH(index, count) TG_UNROLL for (int64_t index = 0; (index) < (count); (index)++)
 
 typedef struct row_list {
     int64_t count;
-    int32_t rows[TG_PAIRED_STRIP_ROWS];
+    int32_t rows[TG_PAIRED_STRIP_ROWS + 2 * GROUP_ROWS];
 } row_list;
 
 typedef struct strip {
     product p;
     product next; /* of no rows after the last */
     float *scaled_a, *scaled_b;
+    float usual;        /* sum of squares, to which runs are scaled */
+    float least_weight; /* that a term needs in some column: about a quarter of a usual one */
     row_list live, dead;
     row_list paired, plain; /* the live ones, in the present run */
 } strip;
@@ -34,106 +39,198 @@ TG_INLINE vmask can_be_scaled(vec squares) {
     return mask_and(vec_above(squares, 0x1p-100F), vec_below(squares, 0x1p100F));
 }
 
-/* The largest power of two that is at most the root. */
-TG_INLINE vec scale_of(vec squares) {
-    return vec_from_bits(((vec_bits(squares) + (127U << 23)) >> 1) & (255U << 23));
+/* The power of two that, as a divisor, brings a sum of squares within a factor of two of the usual one. */
+TG_INLINE vec scale_of(vec squares, float usual) {
+    return vec_from_bits(((vec_bits(squares * (2 / usual)) + (127U << 23)) >> 1) & (255U << 23));
 }
 
 TG_INLINE vec inverse_of(vec power_of_two) {
     return vec_from_bits((254U << 23) - vec_bits(power_of_two));
 }
 
-static void scale_rows(strip *self, slab part) {
-    const int64_t third = tg_ceil_div(part.depth, 3);
-    vmask masks[3][THIRD_VECTORS];
-    int64_t starts[3][THIRD_VECTORS];
-    FOR_EACH(t, 3) FOR_EACH(v, THIRD_VECTORS) {
-        const int64_t end = tg_min((t + 1) * third, part.depth);
-        starts[t][v] = tg_min(t * third + v * VEC_LANES, end);
-        masks[t][v] = mask_first((int)tg_min(end - starts[t][v], VEC_LANES));
+/* Lane i is the sum of the lanes of vector i, which are added in the same order for every i. */
+TG_INLINE vec sum_each(vec parts[VEC_LANES]) {
+    FOR_EACH(i, 8)
+    parts[i] = _mm512_unpacklo_ps(parts[2 * i], parts[2 * i + 1]) +
+               _mm512_unpackhi_ps(parts[2 * i], parts[2 * i + 1]);
+    FOR_EACH(i, 4)
+    parts[i] = _mm512_shuffle_ps(parts[2 * i], parts[2 * i + 1], 0x44) +
+               _mm512_shuffle_ps(parts[2 * i], parts[2 * i + 1], 0xee);
+    FOR_EACH(i, 3)
+    parts[4 + i] = _mm512_shuffle_f32x4(parts[2 * i], parts[2 * i + 1], 0x88) +
+                   _mm512_shuffle_f32x4(parts[2 * i], parts[2 * i + 1], 0xdd);
+    return parts[6];
+}
+
+/* The terms in each third of a run, with the padding. */
+TG_INLINE int64_t third_of(int64_t depth) {
+    return tg_round_up(tg_ceil_div(depth, 3), TG_PAIRED_STEPS);
+}
+
+/* Where the vectors of a row's run start, and which of their lanes are not padding. */
+typedef struct run_form {
+    int64_t starts[RUN_VECTORS];
+    vmask masks[RUN_VECTORS];
+} run_form;
+
+TG_INLINE run_form form_of_run(int64_t depth) {
+    const int64_t third = third_of(depth);
+    run_form form;
+    FOR_EACH(v, RUN_VECTORS) {
+        const int64_t t = v / THIRD_VECTORS, end = tg_min((t + 1) * third, depth);
+        form.starts[v] = tg_min(t * third + v % THIRD_VECTORS * VEC_LANES, end);
+        form.masks[v] = mask_first((int)tg_min(end - form.starts[v], VEC_LANES));
     }
-    const float *first = element_at(&self->p.a, 0, part.k);
-    int64_t paired = 0, plain = 0;
-    for (int64_t i = 0; i < self->live.count; i++) {
-        const int32_t row = self->live.rows[i];
-        const float *from = first + row * self->p.a.stride;
-        const float *ahead =
-            first + self->live.rows[tg_min(i + ROWS_AHEAD, self->live.count - 1)] * self->p.a.stride;
-        FOR_EACH(v, 3 * THIRD_VECTORS) vec_prefetch(ahead + starts[v / THIRD_VECTORS][v % THIRD_VECTORS]);
-        vec terms[3][THIRD_VECTORS], squares[3] = {0}, cross = vec_zero();
-        FOR_EACH(t, 3) FOR_EACH(v, THIRD_VECTORS) {
-            terms[t][v] = _mm512_maskz_loadu_ps(masks[t][v], from + starts[t][v]);
-            squares[t] = vec_fma(terms[t][v], terms[t][v], squares[t]);
+    return form;
+}
+
+TG_INLINE vec load_terms(const run_form *form, const float *row, int64_t v) {
+    return _mm512_maskz_loadu_ps(form->masks[v], row + form->starts[v]);
+}
+
+/* Scales the live rows from number `begin` on, as many as make a group. They share their sums across lanes.
+ */
+TG_INLINE void scale_group(strip *self, const run_form *form, const float *first, int64_t begin) {
+    const int64_t stride = self->p.a.stride, count = tg_min(GROUP_ROWS, self->live.count - begin);
+    const int32_t *rows = self->live.rows + begin;
+    vec parts[VEC_LANES]; /* of each row's squares, and of its cross term */
+    FOR_EACH(i, GROUP_ROWS) {
+        const float *from = first + rows[i] * stride, *ahead = first + rows[i + GROUP_ROWS] * stride;
+        vec terms[RUN_VECTORS];
+        FOR_EACH(v, RUN_VECTORS) {
+            vec_prefetch(ahead + form->starts[v]);
+            terms[v] = load_terms(form, from, v);
+            parts[2 * i] = v ? vec_fma(terms[v], terms[v], parts[2 * i]) : terms[v] * terms[v];
         }
-        const vec sum = vec_broadcast(vec_reduce_sum(squares[0] + squares[1] + squares[2]));
-        if (!mask_any(can_be_scaled(sum))) {
-            self->plain.rows[plain++] = row;
+        parts[2 * i + 1] = terms[0] * terms[THIRD_VECTORS];
+        FOR_EACH(v, THIRD_VECTORS - 1)
+        parts[2 * i + 1] = vec_fma(terms[v + 1], terms[v + 1 + THIRD_VECTORS], parts[2 * i + 1]);
+    }
+    const vec sums = sum_each(parts), squares = _mm512_moveldup_ps(sums);
+    const vec scales = scale_of(squares, self->usual);
+    const uint32_t scalable = mask_bits(can_be_scaled(squares));
+    float inverses[VEC_LANES], endings[VEC_LANES];
+    vec_store(inverses, inverse_of(scales));
+    vec_store(endings, vec_select(0x5555, scales, -sums * inverse_of(scales)));
+    int64_t paired = self->paired.count;
+    for (int64_t i = 0; i < count; i++) {
+        if (!(scalable >> 2 * i & 1)) {
+            self->plain.rows[self->plain.count++] = rows[i];
             continue;
         }
-        self->paired.rows[paired++] = row;
-        const vec scale = scale_of(sum), inverse = inverse_of(scale);
-        float *to = self->scaled_a + (int64_t)row * TG_PAIRED_ROW_FLOATS;
-        FOR_EACH(v, THIRD_VECTORS) {
-            FOR_EACH(t, 3) vec_store(to + t * THIRD + v * VEC_LANES, terms[t][v] *= inverse);
-            cross = vec_fma(terms[0][v], terms[1][v], cross);
-        }
-        to[TG_PAIRED_RUN] = scale[0];
-        to[TG_PAIRED_RUN + 1] = vec_reduce_sum(cross);
+        const float *from = first + rows[i] * stride;
+        float *to = self->scaled_a + paired * TG_PAIRED_ROW_FLOATS;
+        FOR_EACH(v, RUN_VECTORS) vec_store(to + v * VEC_LANES, load_terms(form, from, v) * inverses[2 * i]);
+        memcpy(to + TG_PAIRED_RUN, endings + 2 * i, sizeof(float[2]));
+        self->paired.rows[paired++] = rows[i];
     }
     self->paired.count = paired;
-    self->plain.count = plain;
+}
+
+static void scale_rows(strip *self, slab part) {
+    const float *first = element_at(&self->p.a, 0, part.k);
+    const run_form whole = form_of_run(TG_PAIRED_RUN), shorter = form_of_run(part.depth);
+    self->paired.count = self->plain.count = 0;
+    for (int64_t i = 0; i < self->live.count; i += GROUP_ROWS) {
+        if (part.depth == TG_PAIRED_RUN)
+            scale_group(self, &whole, first, i);
+        else
+            scale_group(self, &shorter, first, i);
+    }
 }
 
 /* A term whose weights are all small may meet large values of A, which would set their row's scale and yet
- * add little to its sums. The limit is about a third of a usual weight. */
-TG_INLINE bool has_usual_weight(const vec weights[VECTORS]) {
+ * add little to its sums. */
+TG_INLINE bool has_weight_above(const vec weights[VECTORS], float least) {
     FOR_EACH(v, VECTORS)
-    if (__builtin_expect(mask_any(vec_above(vec_abs(weights[v]), 0x1p-5F)), true)) return true;
+    if (__builtin_expect(mask_any(vec_above(vec_abs(weights[v]), least)), true)) return true;
     return false;
 }
 
-/* Returns whether the slab may be multiplied in pairs. */
-static bool scale_slab(const strip *self, slab part) {
-    if (part.width != WIDTH) return false;
-    const float *from = element_at(&self->p.b, part.k, part.n);
-    const int64_t stride = self->p.b.stride, third = tg_ceil_div(part.depth, 3);
-    vec squares[VECTORS] = {0}, cross[VECTORS] = {0}, inverses[VECTORS];
-    for (int64_t k = 0; k < part.depth; k++) {
-        FOR_EACH(v, VECTORS) {
-            const vec weights = vec_load(from + k * stride + v * VEC_LANES);
-            squares[v] = vec_fma(weights, weights, squares[v]);
-        }
-    }
+typedef struct slab_sums {
+    vec squares[VECTORS], cross[VECTORS];
+    bool has_small_term;
+} slab_sums;
+
+TG_INLINE void add_term(slab_sums *sums, const float *from, float least, vec out_weights[VECTORS]) {
     FOR_EACH(v, VECTORS) {
-        if (mask_any(mask_not(can_be_scaled(squares[v])))) return false;
-        vec_store(self->scaled_b + v * VEC_LANES, scale_of(squares[v]));
-        inverses[v] = inverse_of(scale_of(squares[v]));
+        out_weights[v] = vec_load(from + v * VEC_LANES);
+        sums->squares[v] = vec_fma(out_weights[v], out_weights[v], sums->squares[v]);
     }
-    float *to = self->scaled_b + 2 * WIDTH;
-    for (int64_t k = 0; k < third; k++) {
-        vec weights[3][VECTORS];
-        FOR_EACH(t, 3) {
-            const int64_t term = k + t * third;
-            if (term < part.depth) {
-                FOR_EACH(v, VECTORS)
-                weights[t][v] = vec_load(from + term * stride + v * VEC_LANES) * inverses[v];
-                if (!has_usual_weight(weights[t])) return false;
-            } else {
-                FOR_EACH(v, VECTORS) weights[t][v] = vec_zero();
-            }
-            FOR_EACH(v, VECTORS) vec_store(to + v * VEC_LANES, weights[t][v]);
-            to += WIDTH;
-        }
-        FOR_EACH(v, VECTORS) cross[v] = vec_fma(weights[0][v], weights[1][v], cross[v]);
-    }
-    FOR_EACH(v, VECTORS) vec_store(self->scaled_b + WIDTH + v * VEC_LANES, cross[v]);
-    return true;
+    if (!has_weight_above(out_weights, least)) sums->has_small_term = true;
 }
 
-/* Runs are even, and whole thirds. */
+TG_INLINE slab_sums sum_slab(const float *from, int64_t stride, int64_t depth, float least) {
+    const int64_t third = third_of(depth);
+    slab_sums sums = {0};
+    for (int64_t k = 0; k < tg_min(third, depth); k++) {
+        vec left[VECTORS], right[VECTORS];
+        add_term(&sums, from + k * stride, least, left);
+        if (k + third >= depth) continue;
+        add_term(&sums, from + (k + third) * stride, least, right);
+        FOR_EACH(v, VECTORS) sums.cross[v] = vec_fma(left[v], right[v], sums.cross[v]);
+        if (k + 2 * third < depth) add_term(&sums, from + (k + 2 * third) * stride, least, left);
+    }
+    return sums;
+}
+
+/* About the geometric mean of the columns' sums of squares. An extreme one could take a scale out of range.
+ */
+static float usual_squares(const product *p, slab part) {
+    if (part.width != WIDTH) return 1;
+    const slab_sums sums = sum_slab(element_at(&p->b, part.k, part.n), p->b.stride, part.depth, 0);
+    vec logarithms = vec_zero();
+    FOR_EACH(v, VECTORS) logarithms += vec_from_ivec(vec_bits(sums.squares[v]) >> 8);
+    const float mean =
+        vec_from_bits(ivec_from_vec(vec_broadcast(vec_reduce_sum(logarithms) / WIDTH)) << 8)[0];
+    return mean > 0x1p-24F && mean < 0x1p24F ? mean : 1;
+}
+
+/* Scales a slab into scratch, in whole thirds. Returns NULL if it has a small term. */
+static const float *copy_scaled(const strip *self, slab part) {
+    const float *from = element_at(&self->p.b, part.k, part.n);
+    const int64_t stride = self->p.b.stride, third = third_of(part.depth);
+    const float least = self->least_weight;
+    float *copy = self->scaled_b + 2 * WIDTH;
+    vec inverses[VECTORS];
+    FOR_EACH(v, VECTORS) inverses[v] = inverse_of(vec_load(self->scaled_b + v * VEC_LANES));
+    for (int64_t t = 0, k = 0; t < 3; t++) {
+        for (float *to = copy + t * THIRD * WIDTH; k < (t + 1) * third; k++, to += WIDTH) {
+            vec weights[VECTORS] = {0};
+            if (k < part.depth) {
+                FOR_EACH(v, VECTORS) weights[v] = vec_load(from + k * stride + v * VEC_LANES) * inverses[v];
+                if (!has_weight_above(weights, least)) return NULL;
+            }
+            FOR_EACH(v, VECTORS) vec_store(to + v * VEC_LANES, weights[v]);
+        }
+    }
+    return copy;
+}
+
+/* Returns the slab's scaled terms, or NULL if it may not be multiplied in pairs. */
+static const float *scale_slab(const strip *self, slab part) {
+    if (part.width != WIDTH) return NULL;
+    const float *from = element_at(&self->p.b, part.k, part.n);
+    const slab_sums sums = sum_slab(from, self->p.b.stride, part.depth, self->least_weight);
+    bool is_usual = true;
+    FOR_EACH(v, VECTORS) {
+        if (mask_any(mask_not(can_be_scaled(sums.squares[v])))) return NULL;
+        is_usual &= !mask_any(vec_below(sums.squares[v], self->usual / 4) |
+                              vec_above(sums.squares[v], self->usual * 4));
+    }
+    FOR_EACH(v, VECTORS) {
+        const vec scale = is_usual ? vec_broadcast(1) : scale_of(sums.squares[v], self->usual);
+        vec_store(self->scaled_b + v * VEC_LANES, scale);
+        vec_store(self->scaled_b + WIDTH + v * VEC_LANES,
+                  -sums.cross[v] * inverse_of(scale) * inverse_of(scale));
+    }
+    const bool serves_as_it_is =
+        is_usual && !sums.has_small_term && self->p.b.stride == WIDTH && part.depth == TG_PAIRED_RUN;
+    return serves_as_it_is ? from : copy_scaled(self, part);
+}
+
 static slab slab_at(const product *p, int64_t k, int64_t n) {
-    const int64_t left = p->k - k, runs = tg_ceil_div(left, TG_PAIRED_RUN);
-    return (slab){k, n, tg_min(left, tg_round_up(tg_ceil_div(left, runs), 3)), slab_width(p, n)};
+    return (slab){k, n, tg_min(p->k - k, TG_PAIRED_RUN), slab_width(p, n)};
 }
 
 /* The first slab of the next run, which may be the next strip's. After the last comes one of no width. */
@@ -175,12 +272,13 @@ static void multiply_slab(const strip *self, slab part) {
     tg_stream streams[TG_MOST_STREAMS];
     const next_call next = call_after(self, part);
     const tg_prefetch next_slab = next.part.width > 0 ? memory_of(p, next.part) : (tg_prefetch){0};
+    const float *scaled = self->paired.count > 0 ? scale_slab(self, part) : NULL;
     tg_brgemm gemm = {.n = part.width,
-                      .k = tg_ceil_div(part.depth, 3),
+                      .k = third_of(part.depth),
                       .a = self->scaled_a,
                       .a_row_stride = TG_PAIRED_ROW_FLOATS,
                       .a_k_stride = 1,
-                      .b = self->scaled_b + 2 * WIDTH,
+                      .b = scaled,
                       .b_stride = WIDTH,
                       .c = element_at(&p->c, 0, part.n),
                       .c_stride = p->c.stride,
@@ -192,14 +290,13 @@ static void multiply_slab(const strip *self, slab part) {
                       .stream_count = list_streams(self, part, next, streams),
                       .a_scales = self->scaled_a + TG_PAIRED_RUN,
                       .b_scales = self->scaled_b};
-    const bool is_scaled = self->paired.count > 0 && scale_slab(self, part);
-    if (is_scaled) run_on(p, &self->paired, &gemm, TG_SIMD(tg_brgemm_run_paired));
+    if (scaled) run_on(p, &self->paired, &gemm, TG_SIMD(tg_brgemm_run_paired));
     gemm.k = part.depth;
     gemm.a = element_at(&p->a, 0, part.k);
     gemm.a_row_stride = p->a.stride;
     gemm.b = element_at(&p->b, part.k, part.n);
     gemm.b_stride = p->b.stride;
-    run_on(p, is_scaled ? &self->plain : &self->live, &gemm, tg_brgemm_run);
+    run_on(p, scaled ? &self->plain : &self->live, &gemm, tg_brgemm_run);
     /* Dead rows are the epilogue of no terms. */
     gemm.k = 0;
     gemm.accumulate = false;
@@ -213,6 +310,8 @@ static void multiply_strip(strip *self, const float *live) {
         row_list *list = live && live[row] == 0 ? &self->dead : &self->live;
         list->rows[list->count++] = row;
     }
+    /* scale_group reads whole groups, and prefetches the next. */
+    FOR_EACH(i, 2 * GROUP_ROWS) self->live.rows[self->live.count + i] = (int32_t)p->m - 1;
     slab part = {0};
     for (int64_t k = 0; k < p->k; k += part.depth) {
         scale_rows(self, slab_at(p, k, 0));
@@ -229,6 +328,8 @@ bool tg_multiply_paired(const product *p) {
     strip self; /* too large to clear */
     self.scaled_b = p->scratch;
     self.scaled_a = p->scratch + TG_PAIRED_SLAB_FLOATS;
+    self.usual = usual_squares(p, slab_at(p, 0, 0));
+    self.least_weight = sqrtf(self.usual / 2) * 0x1p-5F;
     for (int64_t row = 0; row < p->m; row += rows) {
         const int64_t left = tg_max(p->m - row - rows, 0);
         self.p = strip_of(p, row, tg_min(rows, p->m - row));

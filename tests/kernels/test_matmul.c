@@ -423,7 +423,10 @@ static void scale_element(const tg_view *view, int64_t index, double factor) {
     view_set(view, index, factor * view_get(view, index));
 }
 
-/* Rows, columns and terms of any magnitude, zeros and infinities among them. */
+enum { UNEVEN_TURNS = 6, EVEN_TURNS = 4 };
+
+/* Rows, columns and terms of any magnitude, zeros and infinities among them. In the later turns the columns
+ * differ so little that they are not scaled. */
 static void spread_magnitudes(const problem *p, int turn, tg_random *random) {
     const tg_view *a = p->views[TG_MATMUL_A], *b = p->views[TG_MATMUL_B];
     for (int64_t row = 0; row < p->m; row++) {
@@ -431,7 +434,10 @@ static void spread_magnitudes(const problem *p, int turn, tg_random *random) {
         for (int64_t k = 0; k < p->k; k++) scale_element(a, row * p->k + k, factor);
     }
     for (int64_t column = 0; column < p->n; column++) {
-        const double factor = column == turn * 19 ? 0 : pow(10, 16 * tg_random_uniform(random) - 8);
+        const double place = tg_random_uniform(random);
+        const double factor = turn >= UNEVEN_TURNS  ? pow(2, 1.4 * place + 7 * (turn - 8))
+                              : column == turn * 19 ? 0
+                                                    : pow(10, 16 * place - 8);
         for (int64_t k = 0; k < p->k; k++) scale_element(b, index_of(b, true, 0, k, column), factor);
     }
     const int64_t term = tg_random_below(random, p->k);
@@ -444,7 +450,7 @@ static void spread_magnitudes(const problem *p, int turn, tg_random *random) {
 
 TEST(paired_terms_keep_the_accuracy_of_each_element_and_the_bits_of_live_rows) {
     tg_random random = {.key = 24};
-    for (int turn = 0; turn < 6; turn++) {
+    for (int turn = 0; turn < UNEVEN_TURNS + EVEN_TURNS; turn++) {
         problem p = {.m = 23, .n = 128, .k = 300, .flags = PACKED_B, .reals = true, .pairs_terms = true};
         make_operands(&p, &random);
         spread_magnitudes(&p, turn, &random);
@@ -458,7 +464,7 @@ TEST(paired_terms_keep_the_accuracy_of_each_element_and_the_bits_of_live_rows) {
         masked.skips_rows = true;
         for (int64_t row = 0; row < p.m; row++) view_set(live, row, (row + turn) % 3 > 0);
         FOR_EACH_ISA(isa) {
-            tg_view *all = run(&p, isa, false, &random), *some = run(&masked, isa, true, &random);
+            tg_view *all = run(&p, isa, false, NULL), *some = run(&masked, isa, true, &random);
             for (int64_t i = 0; i < p.m * p.n; i++) {
                 const double exact = view_get(expected, i), found = view_get(all, i);
                 assert_true(found == exact || (isnan(found) && isnan(exact)) ||
