@@ -1,7 +1,7 @@
 /* Each action is followed instruction by instruction, which gives the stages' costs, on which the schedule's
  * simulator times the actions. Each device then goes on to its part of the update, and waits only for what it
  * receives. On the host that is the critical path, and the step also lasts for as long as the cores need for
- * all the work.
+ * all the work. All-gathers that the engine defers are timed against the first micro-batch's forward pass.
  *
  * Everything is followed twice: with transfers beside the arithmetic, and with the device waiting for each.
  * The target's overlap weighs the two. Clocks only add and take maxima, so that shorter prices cannot end
@@ -38,6 +38,7 @@ typedef struct course {
     double done;       /* in the walk at hand */
     double ready;      /* when its last run is done, from its action's start and later from the step's */
     double carried;    /* by a reduce-scatter: the seconds of the all-gathers that follow it at once */
+    double start;      /* from the step's, at the earliest and if no all-gather is late */
     double stalled, exposed; /* the weighted waits for its launch, and for it as a transfer */
 } course;
 
@@ -104,7 +105,7 @@ static void follow_demand(simulation *self, const walk *how, int32_t index) {
     clock->device += tg_plan_time_total(&price->time);
     own->done = clock->device + price->delay;
     own->ready += how->weight * clock->device;
-    if (price->beside > 0) transfer(self, how, index, clock);
+    if (price->beside > 0 && !demand->is_deferred) transfer(self, how, index, clock);
 }
 
 /* Returns when the last of the devices is done. They start at 0, or in the update where their actions left
@@ -198,6 +199,53 @@ static tg_status follow_schedule(simulation *self) {
     return TG_OK;
 }
 
+/* Returns when the last of them ends. */
+static double note_starts(simulation *self, tg_span demands, double time) {
+    for (int32_t d = demands.first; d < tg_span_end(demands); d++) {
+        self->courses[d].start = time;
+        time += tg_plan_time_total(&self->step->prices[d].time);
+    }
+    return time;
+}
+
+/* The first micro-batch goes through the stages in turn. What the beginning reads is needed at once, and what
+ * only comes later, by the end of that pass. */
+static void note_first_pass(simulation *self, double begin) {
+    const tg_workload *workload = self->workload;
+    double end = begin;
+    for (int32_t s = 0; s < workload->stage_count; s++)
+        end = note_starts(self, workload->stages[s].actions[0], end) + self->step->stage_costs[s].link;
+    for (int32_t s = 0; s < workload->stage_count; s++) {
+        const tg_span *actions = workload->stages[s].actions;
+        for (int32_t d = actions[1].first; d < tg_span_end(actions[2]); d++) self->courses[d].start = end;
+    }
+    for (int32_t d = workload->update.first; d < tg_span_end(workload->update); d++)
+        self->courses[d].start = end;
+}
+
+/* A device's deferred all-gathers leave one after another as the step starts. Returns by how much the latest
+ * holds the step back. */
+static double follow_deferred(simulation *self, double begin) {
+    const tg_workload *workload = self->workload;
+    if (workload->deferred_count == 0) return 0;
+    note_first_pass(self, begin);
+    const double overlap = self->target->constants[TG_UPDATE_OVERLAP];
+    for (int32_t device = 0; device < workload->job.whole.devices; device++)
+        self->clocks[device] = (clocks){0};
+    double delay = 0;
+    for (const int32_t *d = workload->deferred; d < workload->deferred + workload->deferred_count; d++) {
+        const tg_instruction_demand *demand = &workload->demands[*d];
+        const double sending = self->step->prices[*d].beside;
+        clocks *clock = &self->clocks[demand->device]; /* whose `device` is how far that has fallen behind */
+        clock->engines[LINK] += sending;
+        double behind = later(clock->device, clock->engines[LINK] - self->courses[demand->needed_by].start);
+        self->courses[*d].exposed += overlap * (behind - clock->device) + (1 - overlap) * sending;
+        clock->device = behind;
+        delay = later(delay, overlap * behind + (1 - overlap) * clock->engines[LINK]);
+    }
+    return delay;
+}
+
 static tg_status share_cores(const tg_workload *workload, tg_step_time *step) {
     const tg_cores *cores = &workload->cores;
     int32_t node_count = (int32_t)tg_ceil_div(workload->job.whole.devices, cores->devices);
@@ -242,6 +290,7 @@ tg_status tg_step_simulate(const tg_workload *workload, const tg_target *target,
             self.courses[workload->demands[d].after].carried += step->prices[d].beside;
     step->seconds = begin + follow_both_ways(&self, workload->update, devices, true, false);
     step->lone_seconds = begin + follow_both_ways(&self, workload->update, devices, true, true);
+    step->seconds += follow_deferred(&self, begin);
     settle_prices(&self, workload->update);
     if (target->is_host) TG_TRY(share_cores(workload, step));
 

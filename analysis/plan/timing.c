@@ -144,7 +144,8 @@ static tg_placed_job place_replicas(const tg_plan *plan, int32_t replicas) {
 }
 
 /* Each device reduce-scatters every gradient, and then all-gathers every weight. Both can hide behind its
- * last backward pass, unless the update waits for the norm of all the gradients. */
+ * last backward pass, unless the update waits for the norm of all the gradients. The host's all-gathers hide
+ * behind the next forward pass instead. */
 static double sums_seconds(const tg_plan *plan, const tg_placed_job *job, int32_t device) {
     const tg_compilation *compiled = plan->compiled;
     const tg_program *program = &compiled->program;
@@ -159,12 +160,17 @@ static double sums_seconds(const tg_plan *plan, const tg_placed_job *job, int32_
         tg_passage passage = tg_network_time(&program->target, job, &traffic);
         each_way += passage.sending + passage.latency;
     }
+    double forward = 0;
     double backward = 0;
-    for (const tg_plan_stage *stage = plan->stages; stage < plan->stages + compiled->stage_count; stage++)
-        if (stage->device == device)
-            backward = fmax(backward, stage->cost.input_gradient + stage->cost.weight_gradient);
-    return 2 * each_way - program->target.constants[TG_UPDATE_OVERLAP] *
-                              fmin(compiled->form.takes_norm ? each_way : 2 * each_way, backward);
+    for (const tg_plan_stage *stage = plan->stages; stage < plan->stages + compiled->stage_count; stage++) {
+        if (stage->device != device) continue;
+        forward = fmax(forward, stage->cost.forward);
+        backward = fmax(backward, stage->cost.input_gradient + stage->cost.weight_gradient);
+    }
+    double hidden = program->target.is_host
+                        ? fmin(each_way, backward) + fmin(each_way, forward)
+                        : fmin(compiled->form.takes_norm ? each_way : 2 * each_way, backward);
+    return 2 * each_way - program->target.constants[TG_UPDATE_OVERLAP] * hidden;
 }
 
 double tg_plan_scaled_seconds(const tg_plan *plan, int32_t replicas) {

@@ -4,6 +4,8 @@
 
 #include <string.h>
 
+#include "runtime/engine/deferred_gathers.h"
+
 /* Of a tensor that no backward pass has written, and of one that waits for a transfer in the update. */
 enum { NO_GRADIENT = TG_NONE, TOO_LATE = INT32_MAX };
 
@@ -220,6 +222,43 @@ static tg_status list_demands(const tg_compilation *compiled, const tg_instructi
     return TG_OK;
 }
 
+typedef struct first_uses {
+    int32_t *by_tensor;
+    int32_t demand;
+} first_uses;
+
+static void note_use(void *context, int32_t tensor, tg_access access) {
+    (void)access;
+    const first_uses *uses = context;
+    uses->by_tensor[tensor] = uses->demand;
+}
+
+static tg_status defer_gathers(const tg_program *program, int32_t node_count, tg_workload *workload) {
+    TG_SCRATCH_HEAP(scratch);
+    tg_mesh mesh =
+        tg_mesh_first_block(node_count, program->replica_count, program->device_count, program->group_size);
+    tg_deferred_gathers gathers;
+    TG_TRY(tg_deferred_gathers_find(program, &mesh, &scratch, &gathers));
+    if (gathers.count == 0) return TG_OK;
+    first_uses uses = {empty_table(&scratch, program->tensors.count), workload->demand_count};
+    int32_t *demand_of = empty_table(&scratch, program->instructions.count);
+    workload->deferred = TG_HEAP_NEW(&workload->heap, int32_t, gathers.count);
+    if (!uses.by_tensor || !demand_of || !workload->deferred) return TG_NO_MEMORY;
+    while (uses.demand-- > 0) {
+        int32_t index = workload->demands[uses.demand].instruction;
+        demand_of[index] = uses.demand;
+        tg_instruction_accesses(program, &program->instructions.items[index], note_use, &uses);
+    }
+    for (const int32_t *index = gathers.instructions; index < gathers.instructions + gathers.count; index++) {
+        tg_instruction_demand *demand = &workload->demands[demand_of[*index]];
+        demand->is_deferred = true;
+        demand->after = TG_NONE;
+        demand->needed_by = uses.by_tensor[program->instructions.items[*index].destination];
+        workload->deferred[workload->deferred_count++] = demand_of[*index];
+    }
+    return TG_OK;
+}
+
 static bool replicas_send_more(const tg_workload *workload, const tg_instruction_site *sites) {
     double lead = 0;
     for (const tg_instruction_demand *demand = workload->demands;
@@ -274,6 +313,7 @@ tg_status tg_workload_create(const tg_compilation *compiled, const tg_instructio
     tg_mesh_block whole = {program->group_size, program->replica_count, program->device_count};
     if (program->target.is_host) {
         TG_TRY(price_on_host(compiled, sites, machine, options, workload));
+        if (workload->trains) TG_TRY(defer_gathers(program, options->nodes, workload));
         workload->job =
             tg_network_place_on_hosts(&program->target, whole, options->nodes, workload->cores.numa_nodes);
     } else {

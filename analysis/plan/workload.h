@@ -36,7 +36,10 @@ typedef struct tg_instruction_demand {
     /* TG_NONE; a receive's send; what writes a store's tensor in the same action; or, for a collective of the
      * update, what finishes its gradient in the backward pass, or the reduce-scatter that it follows. */
     int32_t after;
-    int32_t needed_by; /* of a transfer: the first of its action that must wait for it, or TG_NONE */
+    /* Of a transfer: the first of its action that must wait for it, or TG_NONE. Of a deferred one: the first
+     * of the next step. */
+    int32_t needed_by;
+    bool is_deferred; /* an all-gather that the engine leaves to the next step */
     union {
         tg_kernel_demand kernel;
         tg_traffic traffic; /* of any other kind; only a send's and a collective's has more than its bytes */
@@ -68,7 +71,9 @@ typedef struct tg_workload {
     /* On the host. */
     tg_cores cores;
     tg_core_price *core_prices; /* by demand */
-    double loop_seconds;        /* its own part in a step */
+    int32_t *deferred;          /* those demands, in the order in which they leave */
+    int32_t deferred_count;
+    double loop_seconds; /* its own part in a step */
 } tg_workload;
 
 /* On the host this calibrates. Release the workload whether or not it succeeds. */

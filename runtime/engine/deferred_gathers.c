@@ -32,15 +32,14 @@ static bool gathers_in_place(const tg_program *program, const tg_instruction *in
            shard->whole == weight && program->tensors.items[weight].is_state;
 }
 
-tg_status tg_engine_defer_gathers(tg_engine *engine, int32_t step_start) {
-    const tg_program *program = engine->program;
-    const tg_mesh *mesh = &engine->storage.mesh;
-    if (engine->storage.is_isolated || mesh->replicas.count == mesh->replica_count) return TG_OK;
+tg_status tg_deferred_gathers_find(const tg_program *program, const tg_mesh *mesh, tg_heap *heap,
+                                   tg_deferred_gathers *out_gathers) {
+    *out_gathers = (tg_deferred_gathers){0};
+    if (mesh->replicas.count == mesh->replica_count) return TG_OK;
     const int32_t count = program->tensors.count;
     TG_TEMPORARY int32_t *tables = TG_NEW(int32_t, 2 * (int64_t)count);
-    tg_deferred_gathers gathers = {TG_HEAP_NEW(&engine->heap, bool, count),
-                                   TG_HEAP_NEW(&engine->heap, int32_t, program->channels.count),
-                                   .place = step_start};
+    tg_deferred_gathers gathers = {TG_HEAP_NEW(heap, bool, count),
+                                   TG_HEAP_NEW(heap, int32_t, program->channels.count), .count = 0};
     if (!tables || !gathers.weights || !gathers.instructions) return TG_NO_MEMORY;
     survey self = {program, tables, .tensors = tables + count};
     for (int32_t t = 0; t < count; t++) self.last_uses[t] = TG_NONE;
@@ -52,7 +51,15 @@ tg_status tg_engine_defer_gathers(tg_engine *engine, int32_t step_start) {
         gathers.weights[weight] = true;
         gathers.instructions[gathers.count++] = self.last_uses[weight];
     }
-    if (gathers.count > 0) engine->deferred_gathers = gathers;
+    if (gathers.count > 0) *out_gathers = gathers;
+    return TG_OK;
+}
+
+tg_status tg_engine_defer_gathers(tg_engine *engine, int32_t step_start) {
+    if (engine->storage.is_isolated) return TG_OK;
+    TG_TRY(tg_deferred_gathers_find(engine->program, &engine->storage.mesh, &engine->heap,
+                                    &engine->deferred_gathers));
+    engine->deferred_gathers.place = step_start;
     return TG_OK;
 }
 

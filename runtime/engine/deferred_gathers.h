@@ -8,6 +8,7 @@
 #ifndef TG_RUNTIME_ENGINE_DEFERRED_GATHERS_H
 #define TG_RUNTIME_ENGINE_DEFERRED_GATHERS_H
 
+#include "comm/mesh.h"
 #include "tiles/program.h"
 
 /* Starts as {0}, with none. */
@@ -17,6 +18,10 @@ typedef struct tg_deferred_gathers {
     int32_t count;
     int32_t place; /* the instruction that they come before */
 } tg_deferred_gathers;
+
+/* For the rank that has this block of the mesh. It leaves the place to the caller. */
+tg_status tg_deferred_gathers_find(const tg_program *program, const tg_mesh *mesh, tg_heap *heap,
+                                   tg_deferred_gathers *out_gathers);
 
 static inline bool tg_gather_is_deferred(const tg_deferred_gathers *gathers, int32_t weight) {
     return gathers->weights && gathers->weights[weight];

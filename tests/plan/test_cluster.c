@@ -2,6 +2,7 @@
  */
 #include <jansson.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -164,6 +165,40 @@ TEST(the_hosts_nodes_talk_through_its_network) {
     tg_model_destroy(s.model);
 }
 
+static tg_plan_summary on_two_nodes(subject *s, double bandwidth, double update_overlap) {
+    char target[256];
+    snprintf(target, sizeof target,
+             "{\"version\": 2, \"base\": \"host\", \"network\": [{\"bandwidth\": %g, \"latency\": 0}],"
+             "\"constants\": {\"update_overlap\": %g}}",
+             bandwidth, update_overlap);
+    s->machine.target = target;
+    return subject_summary(s);
+}
+
+TEST(the_host_gathers_its_weights_beside_the_next_forward_pass) {
+    subject s;
+    subject_open(&s, "mlp:layers=12,width=784", NULL, 0);
+    s.machine.worker_count = 1;
+    s.plan_options.only_estimates = true;
+    s.options.replicas = s.plan_options.nodes = 2;
+    s.options.micro_batch = 256;
+    tg_optimizer clipping;
+    tg_optimizer_init(&clipping, TG_OPTIMIZER_SGD);
+    clipping.clip_norm = 1;
+    s.options.optimizer = &clipping;
+    const tg_plan_summary instant = on_two_nodes(&s, 1e18, 1);
+    const double sending = instant.step_seconds / 4;
+    const double bandwidth = bytes_of_one(&instant) / sending;
+    assert_within(on_two_nodes(&s, bandwidth, 0).step_seconds - instant.step_seconds, sending, 0.02);
+    /* Though it clips, only the first of twelve layers is waited for: its weight, and at most its sum too. */
+    const double waiting = on_two_nodes(&s, bandwidth, 1).step_seconds - instant.step_seconds;
+    assert_true(waiting > sending / 48 && waiting < sending / 12);
+    /* The passes hide no more than they last. */
+    const double slow = on_two_nodes(&s, bandwidth / 16, 1).step_seconds;
+    assert_true(slow > 16 * sending && slow < 16 * sending + instant.step_seconds / 2);
+    tg_model_destroy(s.model);
+}
+
 static bool is_cost(const char *key) {
     return strstr(key, "latency") || strstr(key, "cycles") || strcmp(key, "jitter") == 0 ||
            strcmp(key, "score_bytes") == 0;
@@ -242,6 +277,7 @@ int main(void) {
         cmocka_unit_test(unfused_attention_moves_its_scores),
         cmocka_unit_test(loads_and_stores_go_on_beside_the_arithmetic),
         cmocka_unit_test(the_hosts_nodes_talk_through_its_network),
+        cmocka_unit_test(the_host_gathers_its_weights_beside_the_next_forward_pass),
         cmocka_unit_test(a_better_figure_never_predicts_a_slower_step),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
