@@ -15,8 +15,7 @@
 /* The fields of /proc/self/statm. */
 enum { MAPPED, RESIDENT, OF_FILES, CODE, UNUSED, WRITABLE, FIELD_COUNT };
 
-/* The first bounds hold for several processes together. */
-enum { BOUND_COUNT = 5, SHARED_BOUND_COUNT = 2, MEBIBYTE = 1 << 20, RUNNING_CODE_BYTES = 16 << 20 };
+enum { BOUND_COUNT = 5, MEBIBYTE = 1 << 20, RUNNING_CODE_BYTES = 16 << 20 };
 
 typedef struct bound {
     const char *name;
@@ -74,14 +73,9 @@ void tg_memory_budget_take(int64_t bytes) {
 }
 
 tg_status tg_memory_budget_check(double wanted) {
-    return tg_memory_budget_check_share(wanted, 1);
-}
-
-tg_status tg_memory_budget_check_share(double wanted, int32_t process_count) {
     bound bounds[BOUND_COUNT];
     int64_t used[FIELD_COUNT];
     list_bounds(bounds);
-    for (int i = 0; i < SHARED_BOUND_COUNT; i++) bounds[i].limit /= process_count;
     read_use(used);
     /* The system can drop the pages of files, but those of the running code would only come back. */
     used[RESIDENT] =

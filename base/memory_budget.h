@@ -12,8 +12,6 @@ int64_t tg_memory_budget_limit(void);
 
 /* TG_NO_MEMORY, with the figures, if `wanted` more bytes would pass one of those. */
 tg_status tg_memory_budget_check(double wanted);
-/* The same for one of so many processes that have equal shares of the machine and the cgroup. */
-tg_status tg_memory_budget_check_share(double wanted, int32_t process_count);
 
 /* Counts bytes as taken, or if negative as given back: pages that nobody has touched are not yet resident. */
 void tg_memory_budget_take(int64_t bytes);

@@ -116,11 +116,12 @@ tg_status cli_checkpoint_is_due(cli_checkpoint *checkpoint, int64_t step, double
 }
 
 tg_status cli_checkpoint_write(cli_checkpoint *checkpoint, tg_executor *trainer, const char *note,
-                               cli_log *log) {
+                               cli_log *log, bool waits) {
     if (!checkpoint->path) return TG_OK;
     cli_log_flush(log);
     tg_checkpointer_sync_first(checkpoint->writer, log->lines.file ? fileno(log->lines.file) : -1);
-    tg_status status = tg_checkpointer_write(checkpoint->writer, trainer, note);
+    tg_status status =
+        (waits ? tg_checkpointer_write_and_wait : tg_checkpointer_write)(checkpoint->writer, trainer, note);
     checkpoint->clock.written = cli_seconds();
     return status;
 }

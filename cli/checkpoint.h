@@ -46,7 +46,7 @@ tg_status cli_checkpoint_is_due(cli_checkpoint *checkpoint, int64_t step, double
 
 /* The log is flushed first, so that it holds every step that the checkpoint does. */
 tg_status cli_checkpoint_write(cli_checkpoint *checkpoint, tg_executor *trainer, const char *note,
-                               cli_log *log);
+                               cli_log *log, bool waits);
 tg_status cli_checkpoint_wait(const cli_checkpoint *checkpoint);
 
 #endif

@@ -22,8 +22,7 @@ static void write_last_checkpoint(cli_training *run, tg_status status, cli_kept 
         (status != TG_OK && !has_trained(run) && (status != TG_STOPPED || run->checkpoint.replaces)))
         return;
     cli_training_bear(run, cli_checkpoint_wait(&run->checkpoint));
-    status = cli_training_checkpoint(run);
-    if (status == TG_OK) status = cli_checkpoint_wait(&run->checkpoint);
+    status = cli_training_checkpoint(run, true);
     if (status == TG_FAILED) run->is_spoilt = true;
     if (cli_training_bear(run, status)) *kept = kept_in(run, run->checkpoint.path, true);
 }

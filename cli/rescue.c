@@ -27,8 +27,7 @@ static tg_status write_checkpoint(tg_executor *trainer, const char *note, const 
     tg_checkpointer *writer = NULL;
     tg_status status = tg_checkpointer_create_shared(cli_ranks(), path, &writer);
     status = tg_ranks_agree(cli_ranks(), status, NULL);
-    if (status == TG_OK) status = tg_checkpointer_write(writer, trainer, note);
-    if (status == TG_OK) status = tg_ranks_agree(cli_ranks(), tg_checkpointer_wait(writer), NULL);
+    if (status == TG_OK) status = tg_checkpointer_write_and_wait(writer, trainer, note);
     tg_checkpointer_destroy(writer);
     return status;
 }

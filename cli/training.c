@@ -35,10 +35,10 @@ static bool go_on_after(cli_training *run, tg_status status) {
     return cli_training_bear(run, status == TG_INVALID ? TG_IO_ERROR : status);
 }
 
-tg_status cli_training_checkpoint(cli_training *run) {
+tg_status cli_training_checkpoint(cli_training *run, bool waits) {
     char *note = cli_note_of_run(&run->history, run->model);
-    tg_status status =
-        note ? cli_checkpoint_write(&run->checkpoint, run->trainer, note, &run->log) : cli_fail_no_memory();
+    tg_status status = note ? cli_checkpoint_write(&run->checkpoint, run->trainer, note, &run->log, waits)
+                            : cli_fail_no_memory();
     free(note);
     if (status == TG_FAILED) run->is_spoilt = true;
     return status;
@@ -155,7 +155,7 @@ static tg_status loop(cli_training *run, float *losses) {
             run->history.evaluated_step != step)
             CLI_TRY(evaluate(run, step));
         if (is_due || (step > first && steps_to_multiple(step - 1, run->checkpoint.every_steps) == 1))
-            CLI_TRY(run->checkpoint.path ? cli_training_checkpoint(run) : write_interim(run));
+            CLI_TRY(run->checkpoint.path ? cli_training_checkpoint(run, false) : write_interim(run));
         int64_t to_event =
             least(steps_to_evaluation(run, step), steps_to_multiple(step, run->checkpoint.every_steps));
         if (cli_profile_steps_left(&run->profile) == 0) go_on_after(run, cli_profile_finish(&run->profile));

@@ -39,8 +39,8 @@ typedef struct cli_training {
  * rest. */
 tg_status cli_train(cli_training *run);
 
-/* Starts to write one, if the run has a file for it. */
-tg_status cli_training_checkpoint(cli_training *run);
+/* Writes one if the run has a file for it, in the background unless it `waits`. */
+tg_status cli_training_checkpoint(cli_training *run, bool waits);
 
 /* cli_rescue, beside the first file that the run has of --save, --save-best and --checkpoint. */
 tg_status cli_training_rescue(cli_training *run, cli_kept *out_kept);

@@ -246,14 +246,6 @@ int32_t tg_ranks_count(const tg_ranks *ranks) {
     return ranks ? ranks->count : 1;
 }
 
-int32_t tg_ranks_on_node(const tg_ranks *ranks) {
-    if (!ranks) return 1;
-    int32_t count = 0;
-    for (int32_t rank = 0; rank < ranks->count; rank++)
-        count += ranks->nodes[rank] == ranks->nodes[ranks->rank];
-    return count;
-}
-
 void tg_ranks_set_timeout(tg_ranks *ranks, double seconds) {
     TG_RANKS_LOCKED(ranks);
     if (ranks) ranks->timeout = seconds;

@@ -138,8 +138,6 @@ static inline void tg_ranks_unlock(tg_ranks *const *ranks) {
 /* Without a communicator they are the world's. Leave whether or not joining succeeds. */
 tg_status tg_ranks_join(const int *communicator, tg_ranks **out_ranks);
 void tg_ranks_leave(tg_ranks *ranks);
-/* How many share this one's memory, itself included. They may be NULL. */
-int32_t tg_ranks_on_node(const tg_ranks *ranks);
 /* Makes room for a program's requests to be open all at once, and for its tags. Every rank gives the same
  * count of tags. */
 tg_status tg_ranks_reserve(tg_ranks *ranks, int64_t request_count, int64_t tag_count);

@@ -76,8 +76,11 @@ TG_API void tg_checkpointer_destroy(tg_checkpointer *checkpointer);
  */
 TG_API tg_status tg_checkpointer_write(tg_checkpointer *checkpointer, tg_executor *executor,
                                        const char *note);
+/* The same, but it returns when the file is on the disk, and so needs no memory for a copy. */
+TG_API tg_status tg_checkpointer_write_and_wait(tg_checkpointer *checkpointer, tg_executor *executor,
+                                                const char *note);
 /* Returns when the last write is on the disk, or with its failure. A failure is returned once, by this call
- * or by the one above. On ranks other than 0 it waits only for their own part. */
+ * or by those above. On ranks other than 0 it waits only for their own part. */
 TG_API tg_status tg_checkpointer_wait(tg_checkpointer *checkpointer);
 /* An open file, such as a log, that each later write syncs first, so that it is never behind; or -1. */
 TG_API void tg_checkpointer_sync_first(tg_checkpointer *checkpointer, int descriptor);

@@ -150,8 +150,8 @@ static tg_status go_on_writing(tg_checkpointer *self, tg_executor *executor) {
     return self->is_writing ? TG_OK : outcome(self);
 }
 
-tg_status tg_checkpointer_write(tg_checkpointer *checkpointer, tg_executor *executor, const char *note) {
-    TG_TRY(tg_executor_check(executor, __func__));
+static tg_status write_checkpoint(tg_checkpointer *checkpointer, tg_executor *executor, const char *note,
+                                  bool may_go_on) {
     if (checkpointer && checkpointer->owner != getpid()) return tg_checkpointer_wait(checkpointer);
     request own = {checkpointer, executor, note, checkpointer ? tg_checkpointer_wait(checkpointer) : TG_OK,
                    .cause = {""}};
@@ -160,7 +160,7 @@ tg_status tg_checkpointer_write(tg_checkpointer *checkpointer, tg_executor *exec
         executor, NULL, describe_state, &own, .only_if_finite = true, .waits_for_all = true};
     if (!checkpointer) return tg_write_image(&write);
     write.path = checkpointer->path;
-    write.may_go_on = true;
+    write.may_go_on = may_go_on;
     write.syncs = checkpointer->synced_first >= 0;
     write.synced_first = checkpointer->synced_first;
     checkpointer->failure.text[0] = '\0';
@@ -171,6 +171,17 @@ tg_status tg_checkpointer_write(tg_checkpointer *checkpointer, tg_executor *exec
     if (checkpointer->status == TG_OK || !own.is_described) return checkpointer->status;
     tg_message_add(&checkpointer->failure, "", "%s", tg_last_error());
     return outcome(checkpointer);
+}
+
+tg_status tg_checkpointer_write(tg_checkpointer *checkpointer, tg_executor *executor, const char *note) {
+    TG_TRY(tg_executor_check(executor, __func__));
+    return write_checkpoint(checkpointer, executor, note, true);
+}
+
+tg_status tg_checkpointer_write_and_wait(tg_checkpointer *checkpointer, tg_executor *executor,
+                                         const char *note) {
+    TG_TRY(tg_executor_check(executor, __func__));
+    return write_checkpoint(checkpointer, executor, note, false);
 }
 
 void tg_checkpointer_destroy(tg_checkpointer *checkpointer) {

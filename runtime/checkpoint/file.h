@@ -40,8 +40,7 @@ typedef struct tg_image_source {
     bool must_be_finite;
     bool is_own;    /* this process writes it */
     int64_t offset; /* in the file, after the header */
-    /* Of the array's data. */
-    bool is_packed;
+    /* Of the elements as they are stored, if those are a device's. */
     tg_store_layout layout;
     int64_t stored_count;
     tg_isa isa;

@@ -6,6 +6,21 @@
 #include "runtime/checkpoint/file.h"
 #include "runtime/executor/identity.h"
 
+/* The file's pages count as the process's until they are dropped. That takes a walk over all of the file's,
+ * so small tensors share one. */
+typedef struct reader {
+    const tg_checkpoint *checkpoint;
+    int64_t held_bytes;
+} reader;
+
+static void finish_reading(reader *self, const tg_array *array) {
+    enum { MOST_HELD_BYTES = 4 << 20 };
+    self->held_bytes += tg_shape_bytes(&array->shape, array->type);
+    if (self->held_bytes < MOST_HELD_BYTES) return;
+    tg_contents_drop_pages(&self->checkpoint->contents);
+    self->held_bytes = 0;
+}
+
 static void compare_array(const tg_array *array, const tg_shape *shape, tg_message *differences) {
     if (!tg_shape_equal(&array->shape, shape))
         tg_message_add(differences, "; ", "'%s' was %s, and is %s", array->name,
@@ -91,20 +106,21 @@ tg_status tg_checkpoint_restore_model(const tg_checkpoint *checkpoint, tg_model 
         const char *value = tg_checkpoint_metadata(checkpoint, keys[i]);
         if (value) TG_TRY(tg_model_set_metadata(model, keys[i], value));
     }
+    reader file = {checkpoint, 0};
     for (int32_t w = 0; w < model->weights.count; w++) {
         tg_weight *weight = model->weights.items[w];
         const char *name = saved_name(checkpoint, model, weight->name);
-        TG_TRY(tg_array_to_f32(weight->name,
-                               name ? tg_checkpoint_find(checkpoint, NULL, name) : weight->given,
-                               weight->variable->data));
+        const tg_array *saved = name ? tg_checkpoint_find(checkpoint, NULL, name) : weight->given;
+        TG_TRY(tg_array_to_f32(weight->name, saved, weight->variable->data));
+        finish_reading(&file, saved);
         tg_variable_mark_written(weight->variable);
     }
     return TG_OK;
 }
 
 /* A slot that the saved run did not have starts as zeros. */
-static tg_status restore_parameter(const tg_checkpoint *checkpoint, tg_executor *executor,
-                                   const tg_weight *weight, bool drops_pages) {
+static tg_status restore_parameter(reader *file, tg_executor *executor, const tg_weight *weight) {
+    const tg_checkpoint *checkpoint = file->checkpoint;
     tg_optimizer_state *optimizer = executor->state.optimizer;
     tg_parameter *parameter = tg_parameter_find(optimizer, weight->variable);
     if (parameter) tg_parameter_reset(parameter);
@@ -118,8 +134,8 @@ static tg_status restore_parameter(const tg_checkpoint *checkpoint, tg_executor 
         const tg_array *saved = tg_checkpoint_find(checkpoint, slot_name, name);
         TG_TRY(tg_optimizer_state_shaped_slot(optimizer, weight->variable, slot_name, &saved->shape, &slot));
         TG_TRY(tg_variable_set(slot, saved->data));
+        finish_reading(file, saved);
     }
-    if (drops_pages) tg_contents_drop_pages(&checkpoint->contents);
     tg_parameter_find(optimizer, weight->variable)->rule_slots =
         tg_optimizer_rule_of(checkpoint->record.optimizer.kind)->slots;
     return TG_OK;
@@ -171,9 +187,9 @@ tg_status tg_checkpoint_restore_run(const tg_checkpoint *checkpoint, tg_executor
             executor->state.dynamic = record->progress;
     }
     const tg_model *model = selected->settings.model;
-    const bool drops_pages = tg_executor_outgrows_host(executor);
+    reader file = {checkpoint, 0};
     for (int32_t w = 0; w < model->weights.count; w++)
-        TG_TRY(restore_parameter(checkpoint, executor, model->weights.items[w], drops_pages));
+        TG_TRY(restore_parameter(&file, executor, model->weights.items[w]));
     tg_bindings_claim_slots(&selected->bindings);
     if (executor->is_attached && selected->compiled->form.slots)
         tg_state_count_slots(&executor->state, TG_INTO_TENSOR);
@@ -193,10 +209,14 @@ static tg_status restore(const tg_checkpoint *checkpoint, tg_executor *executor)
             tg_optimizer_names[saved]);
     tg_ranks *ranks = executor->state.devices.mesh.ranks;
     TG_TRY(tg_ranks_compare(ranks, "the checkpoint", tg_checkpoint_metadata(checkpoint, TG_KEY_CHECKSUM)));
-    TG_TRY(tg_executor_outgrows_host(executor) ? tg_model_load_lazily(model, checkpoint->path)
-                                               : tg_checkpoint_restore_model(checkpoint, model));
+    const bool is_lazy = tg_executor_outgrows_host(executor);
+    TG_TRY(is_lazy ? tg_model_load_lazily(model, checkpoint->path)
+                   : tg_checkpoint_restore_model(checkpoint, model));
+    /* That makes room for the file's pages of the largest tensor. */
+    if (is_lazy && executor->active) tg_engine_drop_idle_pages(executor->active->engine);
     TG_TRY(tg_executor_upload(executor));
-    return tg_checkpoint_restore_run(checkpoint, executor);
+    TG_TRY(tg_checkpoint_restore_run(checkpoint, executor));
+    return executor->active ? tg_engine_touch_pages(executor->active->engine) : TG_OK;
 }
 
 tg_status tg_checkpoint_restore(const tg_checkpoint *checkpoint, tg_executor *executor) {

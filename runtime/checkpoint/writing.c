@@ -41,9 +41,13 @@ static const tg_device_copy *copy_of(const tg_image_source *source) {
     return source->variable ? tg_variable_best_copy(source->variable) : NULL;
 }
 
+static void release_pages(tg_pages *pages) {
+    tg_free_pages(pages->memory, (size_t)pages->bytes);
+}
+
 static tg_status reserve(tg_pages *pages, int64_t bytes) {
     if (pages->memory && bytes <= pages->bytes) return TG_OK;
-    tg_free_pages(pages->memory, (size_t)pages->bytes);
+    release_pages(pages);
     *pages = (tg_pages){tg_alloc_pages((size_t)bytes), bytes};
     return pages->memory ? TG_OK : TG_NO_MEMORY;
 }
@@ -60,48 +64,87 @@ static void put(tg_writing *self, int64_t offset, const char *bytes, int64_t cou
     tg_bulk_write(&self->bulk, offset, bytes, count);
 }
 
-static bool needs_room(const tg_image_source *source) {
-    return source->variable || source->is_packed;
+static void note_layout(tg_image_source *source, const tg_device_copy *copy) {
+    source->layout = copy->layout;
+    source->stored_count = tg_device_copy_count(copy);
+    source->isa = copy->devices.isa;
 }
 
-/* A split tensor is joined a piece at a time, so that it is in memory only once. */
-static const tg_device_copy *split_copy_of(const tg_image_source *source) {
+static bool is_unpacked_by_rows(const tg_image_source *source) {
+    return source->layout.is_packed && !tg_is_split(&source->layout.split);
+}
+
+static int64_t row_bytes(const tg_image_source *source) {
+    const tg_shape *shape = &source->layout.packing.shape;
+    return tg_shape_product(shape, 1, shape->rank) * (int64_t)sizeof(float);
+}
+
+static int64_t piece_bytes(const tg_array *array, const tg_image_source *source) {
+    if (!is_unpacked_by_rows(source)) return PIECE_BYTES;
+    int64_t unit = tg_max(tg_unpacking_unit(&source->layout.packing) * row_bytes(source), 1);
+    return tg_min(tg_round_up(PIECE_BYTES, unit), array_bytes(array));
+}
+
+/* A tensor is in memory only once, as it is stored, and is unpacked or joined a piece at a time. The room has
+ * that piece, and then the tensor unless it can be read where it lies. */
+static int64_t piece_room(const tg_array *array, const tg_image_source *source) {
+    bool is_plain = !source->layout.is_packed && !tg_is_split(&source->layout.split);
+    return is_plain ? 0 : tg_round_up(piece_bytes(array, source), TG_CACHE_LINE);
+}
+
+static int64_t stored_room(const tg_array *array, const tg_image_source *source) {
     const tg_device_copy *copy = copy_of(source);
-    return copy && tg_is_split(&copy->layout.split) ? copy : NULL;
+    if (!copy) return source->variable ? array_bytes(array) : 0;
+    return tg_device_copy_in_place(copy) ? 0 : source->stored_count * (int64_t)sizeof(float);
 }
 
-static int64_t room_for(const tg_array *array, const tg_image_source *source) {
-    const tg_device_copy *split = split_copy_of(source);
-    if (split) return PIECE_BYTES + tg_device_copy_count(split) * (int64_t)sizeof(float);
-    return needs_room(source) ? array_bytes(array) : 0;
+static tg_status find_stored(const tg_image *image, int32_t index, void *room, void **out_stored) {
+    const tg_image_source *source = &image->sources.items[index];
+    const tg_device_copy *copy = copy_of(source);
+    *out_stored = copy               ? tg_device_copy_in_place(copy)
+                  : source->variable ? NULL
+                                     : (void *)image->arrays.items[index].data;
+    if (*out_stored || !source->variable) return TG_OK;
+    *out_stored = room;
+    return copy ? tg_device_copy_read_stored(copy, room)
+                : tg_variable_get(source->variable, image->model, source->weight, room);
 }
+
+static const void *plain_piece(const tg_image_source *source, const void *stored, int64_t first_byte,
+                               int64_t bytes, void *room) {
+    const tg_split_layout *split = &source->layout.split;
+    if (tg_is_split(split))
+        tg_split_join(split, stored, source->stored_count / split->parts, first_byte / (int64_t)sizeof(float),
+                      bytes / (int64_t)sizeof(float), room);
+    else if (source->layout.is_packed)
+        tg_unpack_rows(&source->layout.packing, source->isa, stored, first_byte / row_bytes(source),
+                       bytes / row_bytes(source), room);
+    else
+        return (const char *)stored + first_byte;
+    return room;
+}
+
+typedef struct putting {
+    tg_writing *writing;
+    char *room;
+} putting;
 
 static tg_status put_tensor(void *context, int32_t index) {
-    tg_writing *self = context;
+    const putting *job = context;
+    tg_writing *self = job->writing;
     const tg_array *array = &self->image.arrays.items[index];
     const tg_image_source *source = &self->image.sources.items[index];
     if (!source->is_own || self->bulk.error) return TG_OK;
-    float *plain = (float *)(self->workspace.memory + TG_BULK_BLOCK_BYTES);
-    const tg_device_copy *split = split_copy_of(source);
-    float *parts = split ? plain + PIECE_BYTES / sizeof(float) : NULL;
-    if (split) {
-        TG_TRY(tg_device_copy_read_stored(split, parts));
-        TG_TRY(tg_unpack_parts(&split->layout, split->devices.isa, parts, tg_device_copy_count(split)));
-    } else if (source->variable) {
-        TG_TRY(tg_variable_get(source->variable, self->image.model, source->weight, plain));
-    }
-    if (source->is_packed)
-        TG_TRY(tg_unpack_elements(&source->layout, source->isa, array->data, source->stored_count, plain));
-    const char *elements = needs_room(source) ? (void *)plain : array->data;
-    int64_t offset = self->header_bytes + source->offset;
+    void *stored = NULL;
+    TG_TRY(find_stored(&self->image, index, job->room + piece_room(array, source), &stored));
+    if (tg_is_split(&source->layout.split))
+        TG_TRY(tg_unpack_parts(&source->layout, source->isa, stored, source->stored_count));
+    const int64_t offset = self->header_bytes + source->offset;
+    const int64_t each = piece_bytes(array, source);
     uint32_t checksum = 0;
-    for (int64_t done = 0; done < array_bytes(array) && !self->bulk.error; done += PIECE_BYTES) {
-        int64_t count = tg_min(PIECE_BYTES, array_bytes(array) - done);
-        if (split)
-            tg_split_join(&split->layout.split, parts,
-                          tg_device_copy_count(split) / split->layout.split.parts,
-                          done / (int64_t)sizeof(float), count / (int64_t)sizeof(float), plain);
-        const char *piece = split ? elements : elements + done;
+    for (int64_t done = 0; done < array_bytes(array) && !self->bulk.error; done += each) {
+        int64_t count = tg_min(each, array_bytes(array) - done);
+        const char *piece = plain_piece(source, stored, done, count, job->room);
         if (self->only_if_finite && source->must_be_finite &&
             !tg_all_finite_f32(piece, count / (int64_t)sizeof(float)))
             return tg_fail(TG_FAILED,
@@ -114,22 +157,30 @@ static tg_status put_tensor(void *context, int32_t index) {
     return TG_OK;
 }
 
-/* One tensor at a time, so it needs no more memory than the largest. */
+/* One tensor at a time, and if it can, in the memory that a step has for its gradients and activations. */
 static tg_status put_own_tensors(tg_writing *self) {
     const tg_image *image = &self->image;
     int64_t largest = 0;
-    for (int32_t i = 0; i < image->arrays.count; i++)
-        if (image->sources.items[i].is_own)
-            largest = tg_max(largest, room_for(&image->arrays.items[i], &image->sources.items[i]));
-    TG_TRY(reserve(&self->workspace, TG_BULK_BLOCK_BYTES + largest));
-    self->bulk.block = self->workspace.memory;
+    for (int32_t i = 0; i < image->arrays.count; i++) {
+        const tg_array *array = &image->arrays.items[i];
+        tg_image_source *source = &image->sources.items[i];
+        if (!source->is_own) continue;
+        if (copy_of(source)) note_layout(source, copy_of(source));
+        largest = tg_max(largest, piece_room(array, source) + stored_room(array, source));
+    }
+    const tg_executable *active = self->executor ? self->executor->active : NULL;
+    char *idle = active ? tg_engine_idle_memory(active->engine, largest) : NULL;
+    TG_SCOPED(release_pages) tg_pages own = {0};
+    if (!idle) TG_TRY(reserve(&own, largest));
+    TG_TRY(reserve(&self->block, TG_BULK_BLOCK_BYTES));
+    self->bulk.block = self->block.memory;
     if (self->leads) {
         uint32_t checksum = 0;
         put(self, 0, self->header, self->header_bytes, &checksum);
         self->checksum ^= tg_checksum_share(checksum, self->file_bytes - self->header_bytes);
     }
     tg_array_list list = list_of(image);
-    TG_TRY(tg_safetensors_visit(&list, put_tensor, self));
+    TG_TRY(tg_safetensors_visit(&list, put_tensor, &(putting){self, idle ? idle : own.memory}));
     tg_bulk_flush(&self->bulk);
     return self->bulk.error ? tg_file_fail(self->path, self->bulk.error) : TG_OK;
 }
@@ -232,7 +283,6 @@ tg_status tg_writing_finish(tg_writing *writing) {
 /* The snapshot, which is a plain copy of this rank's tensors as they lie. */
 
 static int64_t snapshot_bytes_of(const tg_image *image, int32_t index) {
-    if (!image->sources.items[index].is_own) return 0;
     const tg_device_copy *copy = copy_of(&image->sources.items[index]);
     int64_t bytes =
         copy ? tg_device_copy_count(copy) * (int64_t)sizeof(float) : array_bytes(&image->arrays.items[index]);
@@ -245,22 +295,12 @@ static int64_t snapshot_bytes(const tg_image *image) {
     return bytes;
 }
 
-/* Ranks that divide the weights among them do so to save memory, and a snapshot would nearly double theirs.
- */
-static bool divides_weights(const tg_executor *executor) {
-    const tg_mesh *mesh = &executor->state.devices.mesh;
-    return mesh->members.count < mesh->group_size ||
-           (mesh->replicas.count < mesh->replica_count &&
-            executor->selected->settings.options.shard == TG_SHARD_WEIGHTS);
-}
-
 /* Twice its size leaves room to unpack any tensor, and for what training has still to take. */
-static bool snapshot_fits(const tg_writing *self, const tg_executor *executor) {
+static bool snapshot_fits(const tg_writing *self) {
     int64_t bytes = snapshot_bytes(&self->image);
-    int32_t sharers = tg_ranks_on_node(executor->state.devices.mesh.ranks);
-    return !tg_executor_offloads_state(executor) && !divides_weights(executor) &&
+    return !tg_executor_outgrows_host(self->executor) &&
            ((self->snapshot.memory && bytes <= self->snapshot.bytes) ||
-            tg_memory_budget_check_share(2 * (double)bytes, sharers) == TG_OK);
+            tg_memory_budget_check(2 * (double)bytes) == TG_OK);
 }
 
 /* After it the image needs neither the executor nor the model. */
@@ -271,13 +311,9 @@ static tg_status take_snapshot(tg_writing *self) {
     for (int32_t i = 0; i < image->arrays.count; i++) {
         tg_array *array = &image->arrays.items[i];
         tg_image_source *source = &image->sources.items[i];
-        if (!source->is_own) continue;
         const tg_device_copy *copy = copy_of(source);
         if (copy) {
-            source->is_packed = copy->layout.is_packed || tg_is_split(&copy->layout.split);
-            source->layout = copy->layout;
-            source->stored_count = tg_device_copy_count(copy);
-            source->isa = copy->devices.isa;
+            note_layout(source, copy);
             TG_TRY(tg_device_copy_read_stored(copy, memory));
         } else if (source->variable) {
             TG_TRY(tg_variable_get(source->variable, image->model, source->weight, memory));
@@ -289,6 +325,7 @@ static tg_status take_snapshot(tg_writing *self) {
         source->variable = NULL;
     }
     image->model = NULL;
+    self->executor = NULL;
     self->has_snapshot = true;
     return TG_OK;
 }
@@ -411,10 +448,10 @@ static tg_status start(tg_writing *self, const tg_write_request *request, tg_ran
     tg_status status = prepare(self, request, saver_count);
     TG_TRY(ranks ? find_writers(self, ranks, leader, status) : status);
     status = assign_tensors(self);
-    bool takes_snapshot = request->may_go_on && snapshot_fits(self, request->executor);
+    bool takes_snapshot = request->may_go_on && snapshot_fits(self);
     *goes_on = ranks ? request->may_go_on : takes_snapshot;
     TG_TRY(agree(ranks, status, goes_on));
-    if (*goes_on && takes_snapshot) return agree(ranks, take_snapshot(self), goes_on);
+    if (takes_snapshot) return take_snapshot(self);
     /* The cache is not the process's memory, and the system slows a writer down before it runs out. */
     self->bulk.uses_cache = *goes_on;
     /* Those that have written their part go on serving the others in this vote. */
@@ -434,8 +471,9 @@ tg_status tg_writing_start(tg_writing *writing, const tg_write_request *request,
     forget_file(writing);
     *writing = (tg_writing){writing->image,
                             writing->snapshot,
-                            writing->workspace,
+                            writing->block,
                             request->path,
+                            request->executor,
                             .only_if_finite = request->only_if_finite,
                             .writer_count = 1,
                             .synced_first = request->syncs ? request->synced_first : -1,
@@ -450,8 +488,8 @@ tg_status tg_writing_start(tg_writing *writing, const tg_write_request *request,
 void tg_writing_release(tg_writing *writing) {
     forget_file(writing);
     tg_image_release(&writing->image);
-    tg_free_pages(writing->snapshot.memory, (size_t)writing->snapshot.bytes);
-    tg_free_pages(writing->workspace.memory, (size_t)writing->workspace.bytes);
+    release_pages(&writing->snapshot);
+    release_pages(&writing->block);
 }
 
 tg_status tg_write_image(const tg_write_request *request) {

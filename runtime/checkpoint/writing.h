@@ -4,7 +4,8 @@
  * that can open that file, and each gathers its own and writes them at their places. It then syncs them, and
  * leaves a receipt behind the file's end. Once the leader has read every receipt it completes the checksum,
  * and gives the file its name. No message passes after the gathering, so the rest may run on threads beside
- * the training: from a snapshot, or where ranks should not hold one, from the system's page cache. */
+ * the training: in one process from a snapshot, and over ranks, which have no room for one, from the system's
+ * page cache. */
 #ifndef TG_RUNTIME_CHECKPOINT_WRITING_H
 #define TG_RUNTIME_CHECKPOINT_WRITING_H
 
@@ -35,9 +36,10 @@ typedef struct tg_pages {
 typedef struct tg_writing {
     tg_image image;
     /* Kept, since new pages cost more than all that is done in them. */
-    tg_pages snapshot, workspace;
+    tg_pages snapshot, block;
 
     const char *path;
+    const tg_executor *executor; /* NULL once there is a snapshot */
     bool leads, only_if_finite;
     tg_replacement replacement; /* the leader's */
     char *header;

@@ -122,6 +122,7 @@ tg_status tg_engine_create(const tg_program *program, const tg_machine_options *
     char *extra = NULL;
     tg_status status = tg_engine_plan(program, options, &whole, &engine);
     if (status == TG_OK) status = tg_engine_load(engine, NULL, &engine->own_arena, 0, &extra);
+    if (status == TG_OK) status = tg_engine_touch_pages(engine);
     if (status == TG_OK) status = tg_engine_enter(engine);
     if (status != TG_OK) tg_engine_destroy(engine);
     *out_engine = status == TG_OK ? engine : NULL;
@@ -353,6 +354,18 @@ void tg_engine_trace(tg_engine *engine, tg_trace *trace) {
     engine->trace = trace;
     for (int32_t i = 0; i < engine->commands.count; i++)
         if (engine->commands.items[i].graph) tg_task_graph_trace(engine->commands.items[i].graph, trace);
+}
+
+tg_status tg_engine_touch_pages(tg_engine *engine) {
+    return tg_storage_touch_transients(&engine->storage, &engine->task_options);
+}
+
+char *tg_engine_idle_memory(const tg_engine *engine, int64_t bytes) {
+    return engine->program->has_entries ? NULL : tg_storage_transient_memory(&engine->storage, bytes);
+}
+
+void tg_engine_drop_idle_pages(tg_engine *engine) {
+    if (!engine->program->has_entries) tg_storage_drop_transients(&engine->storage);
 }
 
 int32_t tg_engine_worker_count(const tg_engine *engine) {

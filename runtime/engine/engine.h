@@ -49,9 +49,17 @@ const bool *tg_engine_deferred_weights(const tg_engine *engine);
  */
 tg_status tg_engine_load(tg_engine *engine, const tg_device_copy *const *copies, tg_arena *arena,
                          int64_t extra_bytes, char **out_extra);
+/* Before the first run: takes a new arena's pages for gradients and activations. Until then the weights have
+ * that memory to pass through, on their way to the devices. */
+tg_status tg_engine_touch_pages(tg_engine *engine);
 /* An engine's turn with its arena lies between these two. It finds nothing there from its last turn. */
 tg_status tg_engine_enter(tg_engine *engine);
 void tg_engine_leave(tg_engine *engine);
+/* Between the runs of a program that has one entry: so many bytes that hold nothing until the next, or NULL.
+ */
+char *tg_engine_idle_memory(const tg_engine *engine, int64_t bytes);
+/* Gives that memory back to the system, until tg_engine_touch_pages. */
+void tg_engine_drop_idle_pages(tg_engine *engine);
 /* After a change to what the set-up reads. */
 void tg_engine_repeat_setup(tg_engine *engine);
 /* Before the first run, on all the ranks together. */

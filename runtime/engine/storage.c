@@ -52,9 +52,25 @@ double tg_storage_bytes(const tg_storage *storage, bool with_state) {
     return bytes;
 }
 
-static tg_status list_runs(const tg_storage *storage, int32_t pipeline, tg_page_runs *runs) {
+/* In a device's memory, where it has one arena. */
+static int64_t transient_start(const tg_storage *storage, int32_t device) {
+    return storage->arena_starts[device] + storage->plan.arenas[device].always_live_bytes;
+}
+
+char *tg_storage_transient_memory(const tg_storage *storage, int64_t bytes) {
+    const tg_span devices = storage->mesh.devices;
+    for (int32_t device = devices.first; !storage->is_isolated && device < tg_span_end(devices); device++) {
+        int64_t start = tg_round_up(transient_start(storage, device), TG_CACHE_LINE);
+        if (start + bytes <= storage->device_bytes[device])
+            return storage->devices[tg_storage_domain(storage, storage->mesh.pipelines.first, device)] +
+                   start;
+    }
+    return NULL;
+}
+
+static tg_status list_always_live(const tg_storage *storage, int32_t pipeline, tg_page_runs *runs) {
     const tg_program *program = storage->program;
-    for (int32_t t = 0; !storage->is_isolated && t < program->tensors.count; t++) {
+    for (int32_t t = 0; t < program->tensors.count; t++) {
         const tg_tensor *tensor = &program->tensors.items[t];
         if (tensor->is_transient || tensor->is_state || tensor->is_offloaded ||
             !tg_storage_has_tensor(storage, t))
@@ -66,16 +82,29 @@ static tg_status list_runs(const tg_storage *storage, int32_t pipeline, tg_page_
                                     tg_tensor_bytes(tensor),
                                     tg_storage_domain(storage, pipeline, tensor->device)));
     }
+    return TG_OK;
+}
+
+/* In isolated mode, everything. */
+static tg_status list_rest(const tg_storage *storage, int32_t pipeline, tg_page_runs *runs) {
     for (int32_t device = storage->mesh.devices.first; device < tg_span_end(storage->mesh.devices);
          device++) {
         int32_t domain = tg_storage_domain(storage, pipeline, device);
-        int64_t done = storage->is_isolated
-                           ? 0
-                           : storage->arena_starts[device] + storage->plan.arenas[device].always_live_bytes;
+        int64_t done = storage->is_isolated ? 0 : transient_start(storage, device);
         TG_TRY(tg_page_runs_add(runs, storage->devices[domain] + done, storage->device_bytes[device] - done,
                                 domain));
     }
     return TG_OK;
+}
+
+static tg_status touch(const tg_storage *storage, const tg_task_options *options,
+                       tg_status (*list)(const tg_storage *storage, int32_t pipeline, tg_page_runs *runs)) {
+    tg_page_runs runs = {0};
+    tg_status status = TG_OK;
+    for (int32_t pipeline = storage->mesh.pipelines.first;
+         status == TG_OK && pipeline < tg_span_end(storage->mesh.pipelines); pipeline++)
+        status = list(storage, pipeline, &runs);
+    return tg_page_runs_touch(&runs, *options, status);
 }
 
 tg_status tg_storage_place(tg_storage *storage, char *memory, bool is_new, const tg_task_options *options) {
@@ -84,12 +113,26 @@ tg_status tg_storage_place(tg_storage *storage, char *memory, bool is_new, const
         storage->devices[domain] = memory;
         memory += tg_round_up(tg_storage_domain_bytes(storage, domain), TG_PAGE_BYTES);
     }
-    tg_page_runs runs = {0};
-    tg_status status = TG_OK;
-    for (int32_t pipeline = storage->mesh.pipelines.first;
-         is_new && status == TG_OK && pipeline < tg_span_end(storage->mesh.pipelines); pipeline++)
-        status = list_runs(storage, pipeline, &runs);
-    return tg_page_runs_touch(&runs, *options, status);
+    storage->has_new_transients = is_new && !storage->is_isolated;
+    return is_new ? touch(storage, options, storage->is_isolated ? list_rest : list_always_live) : TG_OK;
+}
+
+tg_status tg_storage_touch_transients(tg_storage *storage, const tg_task_options *options) {
+    if (!storage->has_new_transients) return TG_OK;
+    storage->has_new_transients = false;
+    return touch(storage, options, list_rest);
+}
+
+void tg_storage_drop_transients(tg_storage *storage) {
+    if (storage->is_isolated) return;
+    const tg_mesh *mesh = &storage->mesh;
+    for (int32_t pipeline = mesh->pipelines.first; pipeline < tg_span_end(mesh->pipelines); pipeline++)
+        for (int32_t device = mesh->devices.first; device < tg_span_end(mesh->devices); device++) {
+            int64_t start = transient_start(storage, device);
+            tg_drop_pages(storage->devices[tg_storage_domain(storage, pipeline, device)] + start,
+                          storage->device_bytes[device] - start);
+        }
+    storage->has_new_transients = true;
 }
 
 void tg_storage_release(tg_storage *storage) {

@@ -15,9 +15,10 @@ typedef struct tg_storage {
     tg_memory_plan plan;
     const tg_device_copy *const *copies; /* by tensor, for those of the state */
     /* A device's arenas lie together, without the state's parts. */
-    int64_t *arena_starts; /* by device, then arena */
-    int64_t *device_bytes; /* by device */
-    char **devices;        /* by domain */
+    int64_t *arena_starts;   /* by device, then arena */
+    int64_t *device_bytes;   /* by device */
+    char **devices;          /* by domain */
+    bool has_new_transients; /* whose pages nobody has touched */
     /* The offloaded tensors that are not the state's, each with its replicas and slots side by side. */
     tg_large_memory *large_memory;
     int64_t large_bytes;
@@ -30,8 +31,13 @@ tg_status tg_storage_plan(const tg_program *program, const tg_mesh *mesh, bool i
 /* What all the domains take, with and without the state. */
 double tg_storage_bytes(const tg_storage *storage, bool with_state);
 /* Lays the domains out from `memory`. If that is new, its pages are first touched by the workers that they
- * are at home on. */
+ * are at home on: those of transient tensors in the second call, and the others at once. */
 tg_status tg_storage_place(tg_storage *storage, char *memory, bool is_new, const tg_task_options *options);
+tg_status tg_storage_touch_transients(tg_storage *storage, const tg_task_options *options);
+/* Gives their pages back to the system, and so makes them new. */
+void tg_storage_drop_transients(tg_storage *storage);
+/* So many bytes of one domain's transient tensors, from a cache line on; or NULL. */
+char *tg_storage_transient_memory(const tg_storage *storage, int64_t bytes);
 void tg_storage_release(tg_storage *storage);
 
 static inline int32_t tg_storage_domain(const tg_storage *storage, int32_t pipeline, int32_t device) {

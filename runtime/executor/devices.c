@@ -154,6 +154,7 @@ static tg_status take_turn(tg_executor *executor, tg_executable *executable, boo
     if (enters) TG_TRY(enter(executor, executable, compiles, compiles || needs & NEEDS_BINDING));
     bool is_changed = false;
     tg_status status = tg_state_update(state, bindings, is_attaching, &is_changed);
+    if (enters && status == TG_OK) status = tg_engine_touch_pages(executable->engine);
     if (is_changed) tg_engine_repeat_setup(executable->engine);
     TG_TRY(needs ? tg_ranks_agree(state->devices.mesh.ranks, status, NULL) : status);
     if (state->devices.mesh.ranks)

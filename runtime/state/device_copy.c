@@ -121,12 +121,28 @@ int64_t tg_device_copy_position(const tg_device_copy *copy, int32_t replica, int
            (copy->layout.is_shard ? replica * tg_shape_count(&copy->layout.shape) : 0);
 }
 
-static void unpack(const tg_packing *packing, tg_isa isa, float *out_plain, const float *stored) {
+int64_t tg_unpacking_unit(const tg_packing *packing) {
+    return packing->order[packing->shape.rank - 1] == 0 ? packing->panel : 1;
+}
+
+void tg_unpack_rows(const tg_packing *packing, tg_isa isa, const float *stored, int64_t first, int64_t count,
+                    float *out_rows) {
+    tg_shape plain_shape = packing->shape;
+    plain_shape.size[0] = count;
     tg_shape packed_shape = tg_packing_packed_shape(packing);
-    tg_view views[] = {tg_view_dense(out_plain, TG_F32, &packing->shape),
+    tg_view views[] = {tg_view_dense(out_rows, TG_F32, &plain_shape),
                        tg_view_dense((void *)stored, TG_F32, &packed_shape)};
+    int axis = 0; /* the first axis's place when packed, or the panels' if it is cut into those */
+    for (int d = 0; d < plain_shape.rank - 1; d++)
+        if (packing->order[d] == 0) axis = d + 1;
+    views[1].data = (float *)stored + first / tg_unpacking_unit(packing) * views[1].stride[axis];
+    views[1].size[axis] = tg_ceil_div(count, tg_unpacking_unit(packing));
     tg_vertex vertex = {(const tg_view *[]){&views[0], &views[1]}, 2, packing, .scratch = NULL};
     tg_kernel_function(&tg_kernel_unpack, isa)(&vertex);
+}
+
+static void unpack(const tg_packing *packing, tg_isa isa, float *out_plain, const float *stored) {
+    tg_unpack_rows(packing, isa, stored, 0, packing->shape.size[0], out_plain);
 }
 
 tg_status tg_unpack_parts(const tg_store_layout *layout, tg_isa isa, float *stored, int64_t count) {
@@ -140,8 +156,9 @@ tg_status tg_unpack_parts(const tg_store_layout *layout, tg_isa isa, float *stor
     return TG_OK;
 }
 
-tg_status tg_unpack_elements(const tg_store_layout *layout, tg_isa isa, float *stored, int64_t count,
-                             float *out_elements) {
+/* The stored elements of a split copy are overwritten. */
+static tg_status unpack_elements(const tg_store_layout *layout, tg_isa isa, float *stored, int64_t count,
+                                 float *out_elements) {
     const tg_split_layout *split = &layout->split;
     if (!tg_is_split(split)) {
         unpack(&layout->packing, isa, out_elements, stored);
@@ -181,22 +198,27 @@ static bool lies_plain(const tg_device_copy *copy) {
            tg_device_copy_count(copy) == tg_shape_count(&copy->variable->shape);
 }
 
-/* Whether the one place where it lies is all of it, dense and f32, so that packing needs no buffer. */
+/* Whether this process has one member's elements in one dense run of f32, so that packing needs no buffer. */
 static bool lies_dense(const tg_device_copy *copy) {
-    return !copy->devices.is_isolated && copy->devices.mesh.pipelines.count == 1 &&
-           !copy->devices.mesh.ranks && copy->layout.type == TG_F32 && !copy->layout.is_offloaded;
+    const tg_mesh *mesh = &copy->devices.mesh;
+    return !copy->devices.is_isolated && mesh->pipelines.count == 1 &&
+           (!copy->layout.is_shard || mesh->replica_count == 1) && copy->layout.type == TG_F32 &&
+           !copy->layout.is_offloaded;
+}
+
+float *tg_device_copy_in_place(const tg_device_copy *copy) {
+    return lies_dense(copy) && !copy->devices.mesh.ranks ? (float *)copy->elements : NULL;
 }
 
 tg_status tg_device_copy_read(const tg_device_copy *copy, float *out_elements) {
     if (!out_elements || lies_plain(copy)) return tg_device_copy_read_stored(copy, out_elements);
-    float *buffer = lies_dense(copy) ? NULL : TG_NEW(float, tg_device_copy_count(copy));
-    tg_status status = lies_dense(copy) ? TG_OK
-                       : buffer         ? tg_device_copy_read_stored(copy, buffer)
-                                        : TG_NO_MEMORY;
-    float *stored = buffer ? buffer : (float *)copy->elements;
+    float *in_place = tg_device_copy_in_place(copy);
+    float *buffer = in_place ? NULL : TG_NEW(float, tg_device_copy_count(copy));
+    tg_status status = in_place ? TG_OK : buffer ? tg_device_copy_read_stored(copy, buffer) : TG_NO_MEMORY;
+    float *stored = in_place ? in_place : buffer;
     if (status == TG_OK && (copy->layout.is_packed || tg_is_split(&copy->layout.split)))
-        status = tg_unpack_elements(&copy->layout, copy->devices.isa, stored, tg_device_copy_count(copy),
-                                    out_elements);
+        status = unpack_elements(&copy->layout, copy->devices.isa, stored, tg_device_copy_count(copy),
+                                 out_elements);
     else if (status == TG_OK)
         memcpy(out_elements, stored, (size_t)tg_shape_bytes(&copy->variable->shape, TG_F32));
     tg_free(buffer);
@@ -205,7 +227,7 @@ tg_status tg_device_copy_read(const tg_device_copy *copy, float *out_elements) {
 
 tg_status tg_device_copy_compare(const tg_device_copy *copy, const float *elements, bool *out_is_same) {
     const tg_shape *shape = &copy->variable->shape;
-    bool is_at_hand = lies_plain(copy) && lies_dense(copy);
+    bool is_at_hand = lies_plain(copy) && tg_device_copy_in_place(copy);
     TG_TEMPORARY float *buffer = is_at_hand ? NULL : TG_NEW(float, tg_shape_count(shape));
     if (!is_at_hand) TG_TRY(buffer ? tg_device_copy_read(copy, buffer) : TG_NO_MEMORY);
     const void *own = buffer ? (const void *)buffer : copy->elements;

@@ -96,10 +96,15 @@ int64_t tg_device_copy_count(const tg_device_copy *copy);
 /* Where one device's piece starts among them. */
 int64_t tg_device_copy_position(const tg_device_copy *copy, int32_t replica, int32_t member);
 tg_status tg_device_copy_read_stored(const tg_device_copy *copy, float *out_stored);
-/* `count` is that of the stored elements. Those of a split copy are overwritten. */
-tg_status tg_unpack_elements(const tg_store_layout *layout, tg_isa isa, float *stored, int64_t count,
-                             float *out_elements);
-/* Unpacks each part of a split copy where it lies, for tg_split_join. */
+/* The stored elements where they lie, if this process has them all in one dense run of f32; or NULL. */
+float *tg_device_copy_in_place(const tg_device_copy *copy);
+/* Unpacking a copy that is not split, some indices of its first axis at a time. The first of them must be a
+ * multiple of the unit. */
+int64_t tg_unpacking_unit(const tg_packing *packing);
+void tg_unpack_rows(const tg_packing *packing, tg_isa isa, const float *stored, int64_t first, int64_t count,
+                    float *out_rows);
+/* Unpacks each part of a split copy where it lies, for tg_split_join. `count` is that of the stored elements.
+ */
 tg_status tg_unpack_parts(const tg_store_layout *layout, tg_isa isa, float *stored, int64_t count);
 
 /* Under the lock, for a copy that lies over ranks. Each binding gives it a new number, which all ranks have

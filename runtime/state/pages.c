@@ -1,5 +1,7 @@
 #include "runtime/state/pages.h"
 
+#include <sys/mman.h>
+
 #include "base/size.h"
 
 /* Smaller tensors share their pages with others, so no worker has a claim to them. */
@@ -32,4 +34,10 @@ tg_status tg_page_runs_touch(tg_page_runs *runs, tg_task_options options, tg_sta
     if (pool) tg_pool_release(pool);
     tg_free(runs->items);
     return status;
+}
+
+void tg_drop_pages(char *memory, int64_t bytes) {
+    int64_t head = (int64_t)(-(uintptr_t)memory % TG_HUGE_PAGE_BYTES);
+    int64_t count = (bytes - head) / TG_HUGE_PAGE_BYTES;
+    if (count > 0) madvise(memory + head, (size_t)count * TG_HUGE_PAGE_BYTES, MADV_DONTNEED);
 }

@@ -29,4 +29,7 @@ tg_status tg_page_runs_add(tg_page_runs *runs, char *memory, int64_t bytes, int3
 /* Unless `status` is a failure, has the workers write to their pages first. It releases the runs. */
 tg_status tg_page_runs_touch(tg_page_runs *runs, tg_task_options options, tg_status status);
 
+/* Gives the system the huge pages that lie wholly within these bytes, which then read as zeros. */
+void tg_drop_pages(char *memory, int64_t bytes);
+
 #endif

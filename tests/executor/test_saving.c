@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 #include <sys/wait.h>
 
+#include "runtime/state/device_copy.h"
 #include "tests/executor/small.h"
 #include "tests/support/scratch.h"
 
@@ -173,6 +174,31 @@ TEST(a_snapshot_is_of_its_moment) {
                  "holds no network");
 }
 
+/* Each element of the plain tensor is its own position, and the packed one is made from the definition. */
+TEST(a_weight_is_unpacked_in_pieces_in_any_order_of_axes) {
+    enum { PANEL = 4 };
+    static const int32_t orders[][3] = {{0, 1, 2}, {0, 2, 1}, {1, 0, 2}, {1, 2, 0}, {2, 0, 1}, {2, 1, 0}};
+    const int64_t sizes[] = {11, 6, 5};
+    for (int o = 0; o < TG_COUNT_OF(orders); o++) {
+        const int32_t *order = orders[o];
+        const tg_packing packing = {TG_SHAPE(11, 6, 5), {order[0], order[1], order[2]}, PANEL};
+        float stored[12 * 8 * 8] = {0};
+        for (int64_t i = 0; i < tg_shape_count(&packing.shape); i++) {
+            const int64_t at[] = {i / 30, i / 5 % 6, i % 5};
+            const int64_t row =
+                (at[order[2]] / PANEL * sizes[order[0]] + at[order[0]]) * sizes[order[1]] + at[order[1]];
+            stored[row * PANEL + at[order[2]] % PANEL] = (float)i;
+        }
+        const int64_t each = 2 * tg_unpacking_unit(&packing);
+        for (int64_t first = 0; first < sizes[0]; first += each) {
+            float rows[2 * PANEL * 30];
+            const int64_t count = tg_min(each, sizes[0] - first);
+            tg_unpack_rows(&packing, TG_ISA_PLAIN, stored, first, count, rows);
+            for (int64_t i = 0; i < count * 30; i++) assert_true(rows[i] == (float)(first * 30 + i));
+        }
+    }
+}
+
 static size_t read_whole(const char *path, char *bytes, size_t most) {
     FILE *file = fopen(path, "rb");
     assert_non_null(file);
@@ -223,8 +249,8 @@ TEST(a_failed_write_keeps_the_last_checkpoint) {
     small_start(&run, TG_F32);
     tg_checkpointer *writer = NULL;
     assert_ok(tg_checkpointer_create("checkpoint", &writer));
-    assert_ok(tg_checkpointer_write(writer, run.executor, NULL));
-    assert_ok(tg_checkpointer_wait(writer));
+    assert_ok(tg_checkpointer_write_and_wait(writer, run.executor, NULL));
+    assert_int_equal(tg_executor_transfers(run.executor)->snapshots, 0);
     uint64_t expected = fingerprint(run.model);
     assert_ok(tg_executor_train(run.executor, 1, NULL));
 
@@ -334,6 +360,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(shapes_that_the_sample_gave_are_saved),
         cmocka_unit_test(a_snapshot_is_of_its_moment),
         cmocka_unit_test(the_place_in_the_data_follows_the_rows_of_a_step_in_any_mode),
+        cmocka_unit_test(a_weight_is_unpacked_in_pieces_in_any_order_of_axes),
         cmocka_unit_test(damage_anywhere_is_found),
         cmocka_unit_test(weights_slots_and_attachments_are_found_by_name),
         cmocka_unit_test(a_failed_write_keeps_the_last_checkpoint),

@@ -178,7 +178,7 @@ static void count_cached_writes(void *count, tg_log_level level, const char *mes
     *(int *)count += strstr(message, "in the background, from the page cache") != NULL;
 }
 
-TEST(ranks_that_divide_the_weights_write_in_the_background_without_a_snapshot) {
+TEST(ranks_write_in_the_background_without_a_snapshot) {
     tg_machine_options machine;
     tg_machine_options_init(&machine);
     machine.ranks = ranks;
@@ -187,7 +187,6 @@ TEST(ranks_that_divide_the_weights_write_in_the_background_without_a_snapshot) {
     options.machine = &machine;
     options.replicas = ranks->count;
     options.micro_batch = 1;
-    options.shard = TG_SHARD_WEIGHTS;
     trainer own;
     tg_dataset *data = NULL;
     assert_ok(tg_model_open("mlp:width=16", 3, &own.model));
@@ -195,7 +194,7 @@ TEST(ranks_that_divide_the_weights_write_in_the_background_without_a_snapshot) {
     assert_ok(tg_executor_synthetic_data(own.executor, &data));
     assert_ok(tg_executor_set_data(own.executor, data, NULL));
     char path[64];
-    snprintf(path, sizeof path, "sharded-by-%ld.safetensors", (long)getppid());
+    snprintf(path, sizeof path, "written-by-%ld.safetensors", (long)getppid());
     tg_checkpointer *writer = NULL;
     assert_ok(tg_checkpointer_create_shared(ranks, path, &writer));
     int cached_writes = 0;
@@ -277,7 +276,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_message_may_pass_the_limits_on_bytes_and_tags),
         cmocka_unit_test(every_rank_gets_the_outputs_and_weights_of_one_process),
         cmocka_unit_test(ranks_read_and_save_alone_while_the_others_go_on),
-        cmocka_unit_test(ranks_that_divide_the_weights_write_in_the_background_without_a_snapshot),
+        cmocka_unit_test(ranks_write_in_the_background_without_a_snapshot),
         cmocka_unit_test(other_rows_or_calls_are_refused_on_every_rank),
         cmocka_unit_test(one_ranks_failure_or_stop_reaches_all),
     };
