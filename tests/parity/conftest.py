@@ -12,6 +12,7 @@ sys.path.append(str(Path(__file__).parents[1] / "python"))
 pytest.register_assert_rewrite("command", "following", "killing")
 
 from command import Command  # noqa: E402
+from seeding import seeded  # noqa: E402, F401
 
 
 @pytest.fixture

@@ -10,15 +10,10 @@
 #include "base/size.h"
 #include "tegula/schedule.h"
 #include "tests/support/check.h"
+#include "tests/support/elements.h"
 #include "tests/support/scratch.h"
 
-#define assert_close(actual, expected, tolerance) check_close(actual, expected, tolerance, __FILE__, __LINE__)
-
-static inline void check_close(double actual, double expected, double tolerance, const char *file, int line) {
-    if (fabs(actual - expected) <= tolerance) return;
-    print_error("%.12g is not within %g of %.12g\n", actual, tolerance, expected);
-    _fail(file, line);
-}
+#define assert_close(actual, expected, tolerance) assert_near(#actual, actual, expected, tolerance)
 
 /* Rows of tables 5 and 9 of Qi et al., "Zero Bubble Pipeline Parallelism" (ICLR 2024), as bubble rates. */
 static const struct paper_row {

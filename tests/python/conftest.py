@@ -6,7 +6,6 @@ import sys
 import textwrap
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -17,13 +16,7 @@ pytest.register_assert_rewrite(
     "command", "following_optimizers", "following_torch", "operator_cases", "twins"
 )
 
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    """A test draws the same numbers whichever ran before it. Some files need no PyTorch."""
-    np.random.seed(0)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(0)
+from seeding import seeded  # noqa: E402, F401
 
 
 @pytest.fixture
