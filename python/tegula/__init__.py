@@ -12,7 +12,7 @@ from tegula.errors import (
     StoppedError,
     UnsupportedError,
 )
-from tegula.executor import Executor, Metrics, split_batch
+from tegula.executor import Executor, Metrics, StepReport, split_batch
 from tegula.layers.combinators import add, chain, clone, concatenate, noop, residual, with_debug
 from tegula.layers.compiled import TreeModel
 from tegula.layers.kinds import Dropout, LayerNorm, Linear, Relu, Softmax
@@ -66,6 +66,7 @@ __all__ = [
     "Schedule",
     "Shim",
     "Softmax",
+    "StepReport",
     "StoppedError",
     "Timeline",
     "TreeModel",

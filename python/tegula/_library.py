@@ -185,6 +185,7 @@ class Handle:
     _pointer: Any = None
     turns: _turns.Turns | None = None
     users = 0  # the calls in progress, all on the thread whose turn it is
+    watcher: Any = None  # a callback that destroying does not call, so that it may be collected in a cycle
 
     def __init__(
         self, pointer: Any, destroy: Callable[[Any], None], turns: _turns.Turns | None = None

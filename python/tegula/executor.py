@@ -4,7 +4,7 @@ import dataclasses
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from tegula import _turns
 from tegula._interrupt import interruptible
-from tegula._library import Arena, Handle, check, constant, decode, encode, ffi, lib, result
+from tegula._library import Arena, Handle, callback, check, constant, decode, encode, ffi, lib, result
 from tegula._turns import in_turn, running
 from tegula.arrays import Array, ArrayList, Dataset, Signature, array_fields, as_dataset, dense, view
 from tegula.errors import InvalidError
@@ -29,6 +29,15 @@ Data = Mapping[str, ArrayLike]
 class Metrics:
     loss: float
     accuracy: float
+
+
+@dataclasses.dataclass(frozen=True)
+class StepReport:
+    step: int  # from 1
+    loss: float
+    learning_rate: float  # of the parameters that are in no group, after warm-up and decay
+    gradient_norm: float  # before clipping; it may be NaN without the option `measures_gradient_norm`
+    loss_scale: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -226,6 +235,19 @@ class Executor:
             status = lib.tg_executor_infer(self.pointer, dataset.pointer if data else ffi.NULL, outputs)
         check(status)
         return Dataset._taking_over(outputs[0])
+
+    @in_turn
+    def watch(self, function: Callable[[StepReport], object] | None) -> None:
+        """The function gets a report after each whole training step, and must not use the executor. What it
+        raises, the call raises at its end. None ends the reports."""
+
+        def report(_context: Any, struct: Any) -> None:
+            assert function is not None
+            function(StepReport(**_members(struct)))
+
+        watcher = ffi.NULL if function is None else callback("tg_watch_fn", report)
+        lib.tg_executor_watch(self.pointer, watcher, ffi.NULL)
+        self.handle.watcher = watcher
 
     def request_stop(self) -> None:
         """Makes the call in progress raise StoppedError before its next step."""

@@ -171,6 +171,7 @@ class Options(Settings):
     offload_dir: str | os.PathLike[str] | None = None
     fit: bool = False
     weight_precision: Literal["f32", "bf16", "f16"] = "f32"
+    measures_gradient_norm: bool = False  # for `Executor.watch`, even if nothing clips
 
     @property
     def matmul_method(self) -> str:

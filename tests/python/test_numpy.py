@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 import tegula
+from tegula._library import ffi
 
 random = np.random.default_rng(0)
 X = random.standard_normal((8, 3), np.float32)
@@ -44,6 +45,34 @@ def test_a_step_follows_the_formula():
     assert executor.transfers["downloads"] == 0
     np.testing.assert_allclose(model["w"], W - 0.1 * gradient(W), rtol=1e-5)
     assert executor.transfers["downloads"] == 1
+
+
+def test_a_watcher_gets_the_gradient_norm_until_it_is_removed():
+    optimizer, reports = tegula.OptimizerOptions(learning_rate=0.25), []
+    executor = trainer(linear(), optimizer=optimizer, measures_gradient_norm=True)
+    executor.watch(reports.append)
+    gc.collect()
+    executor(x=X, y=Y)
+    executor.watch(None)
+    executor(x=X, y=Y)
+    loss, norm = (pytest.approx(x, 1e-5) for x in (np.mean((X @ W - Y) ** 2), np.linalg.norm(gradient(W))))
+    assert reports == [tegula.StepReport(1, loss, 0.25, norm, 1)]
+    executor.watch(lambda report: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        executor(x=X, y=Y)
+
+
+@pytest.mark.parametrize(
+    ("kind", "struct"),
+    [
+        (tegula.Options, "tg_options"),
+        (tegula.Machine, "tg_machine_options"),
+        (tegula.OptimizerOptions, "tg_optimizer"),
+    ],
+)
+def test_options_have_every_field_of_their_struct(kind, struct):
+    derived = {"size", "head_count", "gradient_count", "group_count", "group_max_weight_norms"}
+    assert set(vars(kind())) == set(dict(ffi.typeof(struct).fields)) - derived
 
 
 def test_a_saved_onnx_model_infers_every_row_of_any_layout(tmp_path):
