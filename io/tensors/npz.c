@@ -96,6 +96,16 @@ static tg_status leave_stream(const archive *from, const zip_stat_t *about, tg_c
     return TG_OK;
 }
 
+/* People keep such things as class names beside their data. Damage can pass for a type that we lack, and
+ * libzip verifies the checksum only at a member's end. */
+static tg_status leave_out(zip_file_t *stream, const char *name, tg_contents *contents) {
+    char rest[8192];
+    for (int64_t pulled = sizeof rest; pulled == sizeof rest;)
+        TG_TRY(pull_member(stream, rest, sizeof rest, &pulled));
+    tg_explain(TG_UNSUPPORTED, "%s.npy", name);
+    return tg_contents_leave_out(contents, name);
+}
+
 static tg_status read_open_member(const archive *from, zip_file_t *stream, const zip_stat_t *about,
                                   tg_contents *contents) {
     uint64_t bound = (uint64_t)tg_min(from->file->size, TG_MAX_ELEMENTS) * TG_DEFLATE_MAX_RATIO;
@@ -108,11 +118,7 @@ static tg_status read_open_member(const archive *from, zip_file_t *stream, const
     if (!name) return TG_NO_MEMORY;
     tg_npy_layout layout;
     tg_status status = tg_npy_read_layout(&member, &layout);
-    /* People keep such things as class names beside their data. */
-    if (layout.lacks_type) {
-        tg_explain(status, "%s", about->name);
-        return tg_contents_leave_out(contents, name);
-    }
+    if (layout.lacks_type) return leave_out(stream, name, contents);
     TG_TRY(status);
     TG_TRY(leave_stream(from, about, contents, &member));
     layout.array.name = name;

@@ -183,6 +183,18 @@ TEST(checksums_are_checked) {
     assert_fails(try_file(put("a", file)), TG_INVALID, "corrupt");
 }
 
+TEST(damage_to_a_member_does_not_pass_for_a_type_that_is_left_out) {
+    sample members[] = {plain_npy(), npy(1, DICT("'<f4'", "False", "()"), "abcd", 4)};
+    sample good = get(put_zip("good", ZIP_CM_STORE, (const char *[]){"x.npy", "y.npy", NULL}, members));
+    assert_ok(try_file("good"));
+    const char *const types[] = {"'<U4'", "'<f5'", "'<O4'", "[<f4'"};
+    for (int i = 0; i < TG_COUNT_OF(types); i++) {
+        sample damaged = good;
+        memcpy(memmem(damaged.bytes, damaged.size, BYTES("'<f4'")), types[i], 5);
+        assert_fails(try_file(put("damaged", damaged)), TG_INVALID, "y.npy: the archive is cut off or corrupt");
+    }
+}
+
 #define assert_refused(file, fragment) assert_fails(try_file(put("bad", file)), TG_INVALID, fragment)
 
 TEST(absurd_and_foreign_files_are_refused_with_the_cause) {
@@ -282,6 +294,7 @@ int main(void) {
         cmocka_unit_test(a_file_cut_off_anywhere_is_refused),
         cmocka_unit_test(a_damaged_file_is_read_or_refused),
         cmocka_unit_test(checksums_are_checked),
+        cmocka_unit_test(damage_to_a_member_does_not_pass_for_a_type_that_is_left_out),
         cmocka_unit_test(absurd_and_foreign_files_are_refused_with_the_cause),
         cmocka_unit_test(names_rename_pick_and_may_not_clash),
         cmocka_unit_test(a_folder_gives_each_half),
