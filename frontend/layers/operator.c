@@ -7,6 +7,30 @@
 #include "frontend/layers/initialize.h"
 #include "tegula/layer_kinds.h"
 
+enum { ATTENTION_KEYS = 1, ATTENTION_MASK = 3, ATTENTION_PAST_KEYS };
+
+/* As a list of one. The axis counts from the end. */
+static const char *size_along(tg_emitter *emitter, const char *x, int64_t axis) {
+    int64_t end = axis == -1 ? TG_MAX_RANK : axis + 1;
+    return TG_EMIT(emitter, "Shape", TG_INPUTS(x),
+                   TG_ATTRIBUTES(TG_INTEGER("start", axis), TG_INTEGER("end", end)));
+}
+
+/* Opset 23 broadcasts a mask of length 1 over the keys, and later ones pad it. A tree's other layers choose
+ * the opset, so the broadcast is written out. */
+static const char *broadcast_mask(tg_emitter *emitter, const char *const *inputs, int32_t input_count) {
+    const char *keys = size_along(emitter, inputs[ATTENTION_KEYS], -2);
+    if (input_count > ATTENTION_PAST_KEYS) {
+        const char *past = size_along(emitter, inputs[ATTENTION_PAST_KEYS], -2);
+        keys = TG_EMIT(emitter, "Add", TG_INPUTS(keys, past));
+    }
+    const char *length = size_along(emitter, inputs[ATTENTION_MASK], -1);
+    const char *is_one =
+        TG_EMIT(emitter, "Equal", TG_INPUTS(length, tg_emit_integers(emitter, &(int64_t){1}, 1)));
+    length = TG_EMIT(emitter, "Where", TG_INPUTS(is_one, keys, length));
+    return TG_EMIT(emitter, "Expand", TG_INPUTS(inputs[ATTENTION_MASK], length));
+}
+
 static const char *emit_operator(tg_emitter *emitter, tg_layer *layer, const char *x) {
     tg_attribute op_type = {0};
     if (!tg_emit_check(emitter, tg_layer_need_attr(layer, "op_type", TG_ATTRIBUTE_TEXT, &op_type)))
@@ -22,6 +46,8 @@ static const char *emit_operator(tg_emitter *emitter, tg_layer *layer, const cha
     }
     inputs[0] = x;
     for (int32_t i = 0; i < layer->children.count; i++) inputs[i] = tg_emit_child(emitter, layer, i, x);
+    if (strcmp(op_type.text, "Attention") == 0 && input_count > ATTENTION_MASK)
+        inputs[ATTENTION_MASK] = broadcast_mask(emitter, inputs, input_count);
     return tg_emit_with_attrs(
         emitter, layer, names,
         (tg_node_options){.op_type = op_type.text, .inputs = inputs, .input_count = input_count});

@@ -250,9 +250,33 @@ TEST(a_tree_has_the_oldest_opset_with_all_its_operators) {
     assert_int_equal(opset_of(CHAIN(tg_layer_operator("Swish", NULL, 0, NULL, 0), tg_layer_rms_norm(4))), 24);
 }
 
+/* With queries of zeros, attention gives the mean of the values that the mask leaves. */
+static void assert_attends(tg_layer *last, const tg_array *mask, float mean) {
+    tg_layer *inputs[] = {tg_layer_constant(ZEROS(1, 1, 1, 1)), tg_layer_identity(), tg_layer_identity(),
+                          tg_layer_constant(mask)};
+    tg_layer *tree = CHAIN(tg_layer_operator("Attention", NULL, 0, inputs, 4), last);
+    tg_array y;
+    assert_ok(tg_layer_predict(tree, REALS(TG_SHAPE(1, 1, 3, 1), 30, 40, 80), &y));
+    assert_close(&y, REALS(TG_SHAPE(1, 1, 1, 1), mean), 1e-4);
+    tg_array_release(&y);
+    tg_layer_release(tree);
+}
+
+TEST(a_mask_means_the_same_whichever_opset_the_other_layers_need) {
+    const char *const activations[] = {"Relu", "Swish"}; /* both leave large numbers as they are */
+    for (int i = 0; i < 2; i++) {
+        assert_attends(tg_layer_operator(activations[i], NULL, 0, NULL, 0), ZEROS(1, 1), 50);
+        assert_attends(tg_layer_operator(activations[i], NULL, 0, NULL, 0), ZEROS(1, 2), 35);
+        assert_attends(tg_layer_operator(activations[i], NULL, 0, NULL, 0), ZEROS(1, 3), 50);
+        assert_attends(tg_layer_operator(activations[i], NULL, 0, NULL, 0),
+                       &(tg_array){.type = TG_F32, .data = &(float){0}}, 50);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_tree_has_the_oldest_opset_with_all_its_operators),
+        cmocka_unit_test(a_mask_means_the_same_whichever_opset_the_other_layers_need),
         cmocka_unit_test(weights_and_defaults_are_those_of_pytorch),
         cmocka_unit_test(inputs_and_outputs_are_those_of_pytorch),
         cmocka_unit_test(attention_is_fused_and_layers_have_the_names_of_pytorch),
