@@ -116,8 +116,7 @@ void tg_contents_drop_pages(const tg_contents *contents) {
 tg_status tg_contents_add(tg_contents *contents, const tg_array *array) {
     const tg_contents_block *file = file_at(contents, array->data);
     tg_dataset_entry entry = {.array = *array, .origin = contents->origin, .file = file ? file->stamp : NULL};
-    if (array->name) entry.array.name = tg_heap_format(&contents->heap, "%s", array->name);
-    if (array->name && !entry.array.name) return TG_NO_MEMORY;
+    TG_TRY(tg_heap_keep_text(&contents->heap, &entry.array.name));
     return TG_PUSH(contents->entries, entry);
 }
 

@@ -191,7 +191,8 @@ TEST(damage_to_a_member_does_not_pass_for_a_type_that_is_left_out) {
     for (int i = 0; i < TG_COUNT_OF(types); i++) {
         sample damaged = good;
         memcpy(memmem(damaged.bytes, damaged.size, BYTES("'<f4'")), types[i], 5);
-        assert_fails(try_file(put("damaged", damaged)), TG_INVALID, "y.npy: the archive is cut off or corrupt");
+        assert_fails(try_file(put("damaged", damaged)), TG_INVALID,
+                     "y.npy: the archive is cut off or corrupt");
     }
 }
 
@@ -219,7 +220,19 @@ TEST(absurd_and_foreign_files_are_refused_with_the_cause) {
                                    "{" NOTHING ",}",
                                    "{" NOTHING "}}",
                                    "{" NOTHING "," NOTHING "}",
-                                   "{\"__metadata__\" {}}"};
+                                   "{\"__metadata__\" {}}",
+                                   "{\"x",
+                                   TENSOR("U8\t", "[0]", "[0,0]"),
+                                   TENSOR("U8\xff", "[0]", "[0,0]"),
+                                   TENSOR("U8", "[00]", "[0,0]"),
+                                   TENSOR("U8", "[0.0]", "[0,0]"),
+                                   TENSOR("U8", "[0,]", "[0,0]"),
+                                   TENSOR("U8", "[0,99999999999999999999]", "[0,0]"),
+                                   TENSOR("U8", "[0,1,1,1,1,1,1,1,1]", "[0,0]"),
+                                   TENSOR("U8", "0", "[0,0]"),
+                                   TENSOR("U8", "[0]", "[0]"),
+                                   TENSOR("U8", "[0]", "[0,0,0]"),
+                                   TENSOR("U8", "[0],\"shape\":[0]", "[0,0]")};
     for (size_t i = 0; i < sizeof headers / sizeof *headers; i++)
         assert_refused(safetensors(headers[i], "", 0), "header is corrupt");
     assert_refused(raw(BYTES("\xff\xff\xff\x7f\0\0\0\0{}")), "limit");
@@ -228,6 +241,18 @@ TEST(absurd_and_foreign_files_are_refused_with_the_cause) {
     assert_fails(try_file(put_npz("bad2", ZIP_CM_DEFLATE, huge)), TG_INVALID, "cut off");
     assert_fails(try_file(put_zip("bad3", ZIP_CM_STORE, (const char *[]){"model/data.pkl", NULL}, &huge)),
                  TG_INVALID, "torch.save");
+}
+
+TEST(a_safetensors_header_may_be_any_json) {
+    const char *header =
+        "{ \"\\u0078\" :\n{\"data_offsets\": [ -0 , 12 ], \"more\": [{\"a\": null}, 1.5],\r\t"
+        "\"sh\\u0061pe\":[2 ,3], \"dtype\": \"I\\u00316\" } , \"\xC3\xA9\\\"\":"
+        "{\"dtype\":\"U8\",\"shape\":[0],\"data_offsets\":[12,12]}}  ";
+    assert_one_to_six(put("spaced", safetensors(header, BYTES(LITTLE_I16))), TG_I16);
+    tg_dataset *dataset = NULL;
+    assert_ok(tg_dataset_open("spaced", &dataset));
+    assert_non_null(tg_dataset_find(dataset, "\xC3\xA9\""));
+    tg_dataset_destroy(dataset);
 }
 
 TEST(names_rename_pick_and_may_not_clash) {
@@ -296,6 +321,7 @@ int main(void) {
         cmocka_unit_test(checksums_are_checked),
         cmocka_unit_test(damage_to_a_member_does_not_pass_for_a_type_that_is_left_out),
         cmocka_unit_test(absurd_and_foreign_files_are_refused_with_the_cause),
+        cmocka_unit_test(a_safetensors_header_may_be_any_json),
         cmocka_unit_test(names_rename_pick_and_may_not_clash),
         cmocka_unit_test(a_folder_gives_each_half),
         cmocka_unit_test(every_failed_allocation_is_reported),
