@@ -59,9 +59,11 @@ static void ask_for_huge_pages(char *memory, size_t bytes) {
     madvise(memory + head, (bytes - head) / TG_HUGE_PAGE_BYTES * TG_HUGE_PAGE_BYTES, MADV_HUGEPAGE);
 }
 
-/* Aligning takes several times as long, and what is shorter than a line cannot need it. */
+/* Aligning takes several times as long, and leaves scraps in the allocator's lists. A type that needs it is
+ * whole lines long. */
 static void *allocate_aligned(size_t bytes) {
-    if (bytes < TG_CACHE_LINE) return malloc(bytes ? bytes : 1);
+    if (bytes < TG_CACHE_LINE || (bytes < SMALL_PAGE && bytes % TG_CACHE_LINE))
+        return malloc(bytes ? bytes : 1);
     void *memory = NULL;
     return posix_memalign(&memory, TG_CACHE_LINE, bytes) == 0 ? memory : NULL;
 }
@@ -149,7 +151,8 @@ void *tg_heap_alloc(tg_heap *heap, size_t count, size_t size) {
     struct tg_heap_chunk *chunk = heap->newest;
     if (!chunk || chunk->capacity - chunk->used < bytes) {
         /* Most heaps hold little, and there may be one for each of thousands of files or layers. */
-        size_t capacity = (size_t)tg_max((int64_t)bytes, chunk ? HEAP_CHUNK : FIRST_HEAP_CHUNK);
+        int64_t usual = chunk ? tg_min(2 * (int64_t)chunk->capacity, HEAP_CHUNK) : FIRST_HEAP_CHUNK;
+        size_t capacity = (size_t)tg_max((int64_t)bytes, usual);
         chunk = tg_alloc(sizeof *chunk + capacity, 1);
         if (!chunk) return NULL;
         chunk->older = heap->newest;

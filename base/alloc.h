@@ -9,7 +9,8 @@
 
 #include "base/status.h"
 
-/* Zeroed, and aligned to a cache line if it fills one. A count of zero gives a valid pointer. */
+/* Zeroed, and aligned to a cache line if it is whole lines, or 4 KiB or more. A count of zero gives a valid
+ * pointer. */
 void *tg_alloc(size_t count, size_t size);
 void tg_free(void *memory);
 char *tg_strdup(const char *text);

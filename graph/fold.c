@@ -59,7 +59,8 @@ static void evaluate(tg_graph *graph, const tg_tiling *tiling) {
         tg_box_view(arrays[i].data, arrays[i].type, &operand->cover.shape, NULL, &region, &views[i]);
         operands[i] = &views[i];
     }
-    TG_TEMPORARY void *scratch = tg_alloc((size_t)tg_tiling_work(tiling, cell.box.end).scratch_bytes, 1);
+    int64_t lines = tg_ceil_div(tg_tiling_work(tiling, cell.box.end).scratch_bytes, TG_CACHE_LINE);
+    TG_TEMPORARY void *scratch = tg_alloc((size_t)lines, TG_CACHE_LINE);
     tg_graph_check(graph, scratch ? TG_OK : TG_NO_MEMORY);
     tg_vertex vertex = {operands, tiling->operand_count, tiling->arguments, scratch,
                         .first_micro_batch = true};

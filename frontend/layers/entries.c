@@ -68,13 +68,21 @@ static tg_status append_entry(tg_layer *layer, tg_layer_part part, const char *n
     if (layer->parts[part].count == MAX_ENTRIES)
         return tg_fail(TG_UNSUPPORTED, "layer '%s' cannot have more than %d %ss", layer->name, MAX_ENTRIES,
                        part_words[part]);
+    const int32_t count = layer->parts[part].count;
+    if (count == layer->parts[part].capacity) {
+        int32_t capacity = count ? 2 * count : 4;
+        tg_entry **items = TG_HEAP_NEW(&layer->heap, tg_entry *, capacity);
+        if (!items) return TG_NO_MEMORY;
+        for (int32_t i = 0; i < count; i++) items[i] = layer->parts[part].items[i];
+        layer->parts[part].items = items;
+        layer->parts[part].capacity = capacity;
+    }
     size_t bytes = strlen(name) + 1;
-    tg_entry *entry = tg_alloc(sizeof *entry + bytes, 1);
+    tg_entry *entry = tg_heap_alloc(&layer->heap, sizeof *entry + bytes, 1);
     if (!entry) return TG_NO_MEMORY;
     memcpy(entry->name, name, bytes);
-    tg_status status = TG_PUSH(layer->parts[part], entry);
-    if (status != TG_OK) tg_free(entry);
-    return status;
+    layer->parts[part].items[layer->parts[part].count++] = entry;
+    return TG_OK;
 }
 
 tg_status tg_layer_declare(tg_layer *layer, tg_layer_part part, const char *name) {
@@ -85,7 +93,7 @@ tg_status tg_layer_declare(tg_layer *layer, tg_layer_part part, const char *name
     TG_TRY(append_entry(layer, part, name));
     tg_layer_touch(layer);
     tg_status status = part == TG_LAYER_PARAM ? append_entry(layer, TG_LAYER_GRAD, name) : TG_OK;
-    if (status != TG_OK) tg_free(layer->parts[part].items[--layer->parts[part].count]);
+    if (status != TG_OK) layer->parts[part].count--;
     return status;
 }
 

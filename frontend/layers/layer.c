@@ -81,10 +81,9 @@ static void free_layer(tg_layer *layer, tg_layer **to_free) {
             if (entry->target != layer) drop(entry->target, to_free);
             if (!entry->is_lent) tg_array_release(&entry->value);
             tg_variable_release(entry->variable);
-            tg_free(entry);
         }
-        tg_free(layer->parts[part].items);
     }
+    tg_heap_release(&layer->heap);
     for (int32_t i = 0; i < layer->shims.count; i++) tg_context_release(&layer->shims.items[i].context);
     tg_free(layer->shims.items);
     tg_free(layer->children.items);

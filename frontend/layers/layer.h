@@ -67,6 +67,7 @@ struct tg_layer {
     char *name, *label;
     TG_LIST(tg_layer *) children;
     TG_LIST(tg_entry *) parts[TG_LAYER_PART_COUNT];
+    tg_heap heap; /* of the entries and their lists. An entry is never removed */
     TG_LIST(tg_shim) shims;
     tg_context context;           /* of the user's functions */
     tg_layer_functions functions; /* of a custom layer */

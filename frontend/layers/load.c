@@ -180,6 +180,7 @@ static void trade_state(const loading *job, int32_t index) {
     tg_swap_bytes(&layer->name, &copy->layer->name, sizeof layer->name);
     tg_swap_bytes(&layer->label, &copy->layer->label, sizeof layer->label);
     tg_swap_bytes(layer->parts, copy->layer->parts, sizeof layer->parts);
+    tg_swap_bytes(&layer->heap, &copy->layer->heap, sizeof layer->heap);
     for (int32_t i = 0; i < layer->parts[TG_LAYER_REF].count; i++) {
         tg_entry *entry = layer->parts[TG_LAYER_REF].items[i];
         const json_t *target = json_object_get(copy->refs, entry->name);
