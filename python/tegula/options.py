@@ -117,6 +117,7 @@ class Machine(Settings):
     offline: bool = False
     ranks: Any = LAUNCHER  # that share the devices; see tegula.ranks.join
     deals_replicas_first: bool = False  # for calls in which each rank gives its own rows
+    chaos_seed: int | None = None
 
     def _struct(self, arena: Arena) -> Any:
         converted = {"exchange": constant("TG_EXCHANGE_", self.exchange), "ranks": join(self.ranks).pointer}
