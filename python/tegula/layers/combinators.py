@@ -11,11 +11,13 @@ from tegula._library import ffi, lib
 from tegula.layers.compiled import Backprop, Kind, needs_only_shapes, output_like, reads_only_shapes
 from tegula.layers.model import AnyModel, Model
 
+_SEQUENCES = list, tuple
+
 
 def width_of(sample: Any) -> int:
-    if isinstance(sample, list | tuple):
+    if isinstance(sample, _SEQUENCES):
         return width_of(sample[0])
-    shape = np.shape(sample)
+    shape = sample.shape if isinstance(sample, np.ndarray) else np.shape(sample)
     return int(shape[-1]) if len(shape) > 1 else int(np.max(sample)) + 1  # a vector holds classes
 
 
@@ -26,9 +28,9 @@ def _adopt(model: AnyModel, name: str, size: int | None) -> None:
 
 def _ends(model: AnyModel) -> AnyModel:
     """A combination starts as its first layer does, and ends as the last that has a width."""
-    widths = [layer.maybe_get_dim("nO") for layer in model.layers if layer.has_dim("nO") is not False]
+    widths = (x.maybe_get_dim("nO") for x in reversed(model.layers) if x.has_dim("nO") is not False)
     _adopt(model, "nI", model.layers[0].maybe_get_dim("nI"))
-    _adopt(model, "nO", widths[-1] if widths else None)
+    _adopt(model, "nO", next(widths, None))
     return model
 
 
@@ -53,9 +55,11 @@ def _initialize_chain(model: AnyModel, X: Any = None, Y: Any = None) -> None:
     for layer in model.layers:
         if X is None:
             _adopt(layer, "nI", width)
-        layer.initialize(X=X, Y=Y if layer.has_dim("nO") is None else None)
-        width = width if layer.has_dim("nO") is False else layer.maybe_get_dim("nO")
-        X = X if X is None else output_like(layer, X, shapes) if by_shape else layer.predict(X)
+        layer.initialize(X=X, Y=Y if Y is not None and layer.has_dim("nO") is None else None)
+        if X is not None:
+            X = output_like(layer, X, shapes) if by_shape else layer.predict(X)
+        elif layer.has_dim("nO") is not False:
+            width = layer.maybe_get_dim("nO")
     _ends(model)
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Backprop = Callable[[Any], Any]
 Use = Literal["training", "prediction", "model"]
 Init = TypeVar("Init", bound=Callable[..., None])
-_shape_readers: list[Callable[..., None]] = []
+_shape_readers: dict[int, Callable[..., None]] = {}  # by id, since a user's may have no hash
 _kinds: dict[str, "Kind"] = {}
 
 
@@ -54,14 +54,14 @@ class Kind:
 
 def reads_only_shapes(init: Init) -> Init:
     """Marks an `init` that looks at no element of its samples."""
-    _shape_readers.append(init)
+    _shape_readers[id(init)] = init
     return init
 
 
 def needs_only_shapes(node: "AnyModel") -> bool:
     """Whether initialising it would be the same with any other samples of those shapes."""
     init = node.init.func if isinstance(node.init, partial) else node.init
-    return node._kind is node.forward and (init is None or any(init is own for own in _shape_readers))
+    return node._kind is node.forward and (init is None or id(init) in _shape_readers)
 
 
 def output_like(model: "AnyModel", X: Array, known: dict[Hashable, tuple[int, ...]]) -> Array:

@@ -22,9 +22,10 @@ Initializer = Callable[[Ops, tuple[int, ...]], Array]
 def _initialize_linear(
     init_W: Initializer, init_b: Initializer, model: AnyModel, X: Any = None, Y: Any = None
 ) -> None:
-    for name, sample in (("nI", X), ("nO", Y)):
-        if sample is not None and (name == "nI" or not model.has_dim(name)):
-            model.set_dim(name, width_of(sample))
+    if X is not None:
+        model.set_dim("nI", width_of(X))
+    if Y is not None and not model.has_dim("nO"):
+        model.set_dim("nO", width_of(Y))
     shape = model.get_dim("nO"), model.get_dim("nI")
     model.set_param("W", init_W(model.ops, shape))
     model.set_param("b", init_b(model.ops, shape[:1]))

@@ -62,7 +62,7 @@ class Model(Parts, Generic[In, Out]):
         ops: Ops | None = None,
     ) -> None:
         self._bind(forward if isinstance(forward, Kind) else None)
-        self._fill(name, layers, {DIM: dims or {}, PARAM: params or {}, REF: refs or {}})
+        self._fill(name, layers, {DIM: dims, PARAM: params, REF: refs})
         self.forward, self.init, self.ops = forward, init, ops or _OPS
         self.shims, self.attrs = list(shims), dict(attrs or {})
 
@@ -74,18 +74,18 @@ class Model(Parts, Generic[In, Out]):
             self._name, dims, params = _declared_by(make)
             self._tables, pointer = {DIM: dims.copy(), PARAM: params.copy()}, self.pointer
         self.id: int = lib.tg_layer_id(pointer)
-        self._kind, self._children = kind, Children(self._handle)
+        self._kind, self._children = kind, Children(self._owner)
         self._seeded_modes: tuple[bool, ...] = ()
         self._targets: dict[str, Any] = {}
         handles[pointer] = self
         return self
 
-    def _fill(self, name: str, layers: Sequence["AnyModel"], parts: Mapping[int, Mapping[str, Any]]) -> None:
+    def _fill(self, name: str, layers: Sequence["AnyModel"], parts: Mapping[int, Any]) -> None:
         self.name = name
         if layers:
             self.layers = layers
         for part, values in parts.items():
-            for key, value in values.items():
+            for key, value in values.items() if values else ():
                 self._set(part, key, value)
         if parts[REF]:
             self._targets = self._table(REF)
@@ -262,6 +262,9 @@ class Model(Parts, Generic[In, Out]):
 
     def from_dict(self, msg: Mapping[str, Any]) -> "Model[In, Out]":
         """Fills a tree that was built the same way."""
+        return self._load(msg, copies_params=True)
+
+    def _load(self, msg: Mapping[str, Any], copies_params: bool) -> "Model[In, Out]":
         nodes = list(self.walk())
         if reason := self._mismatch(nodes, msg, strict=False):
             raise ValueError(f"cannot load these layers: {reason}; build the tree as it was built when saved")
@@ -272,7 +275,7 @@ class Model(Parts, Generic[In, Out]):
                 if size is not None:
                     node._set(DIM, name, size)
             for name, value in params.items():
-                node._set(PARAM, name, copy.copy(value))
+                node._set(PARAM, name, copy.copy(value) if copies_params else value)
             for name, place in about["refs"].items():
                 node._set(REF, name, None if place is None else nodes[place])
                 node._targets = node._table(REF)
@@ -286,7 +289,7 @@ class Model(Parts, Generic[In, Out]):
         return storage.to_bytes(self.to_dict())
 
     def from_bytes(self, bytes_data: bytes) -> "Model[In, Out]":
-        return self.from_dict(storage.from_bytes(bytes_data))
+        return self._load(storage.from_bytes(bytes_data), copies_params=False)
 
     def to_disk(self, path: Any) -> None:
         storage.write_file(path, self.to_bytes())

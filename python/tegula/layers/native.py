@@ -1,12 +1,15 @@
 """Calling the C library's layers."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from numpy.typing import ArrayLike
 
+from tegula import _turns
 from tegula._library import Arena, check, ffi, lib
 from tegula.arrays import Array, array_fields, view
 
@@ -29,6 +32,23 @@ class _InTurn:
 
 
 locked = _InTurn()
+
+
+@cache
+def _releaser(forks: int) -> Callable[[Any], None]:
+    def release(pointer: Any, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # A forked child has none of the library's threads, and would wait for them for ever.
+        if not is_finalizing() and forks == _turns.forks:
+            with turn:
+                lib.tg_layer_release(pointer)
+
+    return release
+
+
+def owning(layer: Any) -> Any:
+    """The same pointer, which drops a reference when it is collected. A tree has thousands, and a `Handle`
+    takes longer to make and to close than a layer does."""
+    return ffi.gc(layer, _releaser(_turns.forks))
 
 
 def as_struct(arena: Arena, value: ArrayLike) -> Any:

@@ -7,9 +7,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tegula._library import Arena, Handle, check, decode, encode, ffi, lib
+from tegula._library import Arena, check, decode, encode, ffi, lib
 from tegula.arrays import Array, dense, shape_fields, type_code, view
-from tegula.layers.native import as_struct, locked, turn
+from tegula.layers.native import as_struct, locked, owning, turn
 
 DIM, PARAM, GRAD, REF = lib.TG_LAYER_DIM, lib.TG_LAYER_PARAM, lib.TG_LAYER_GRAD, lib.TG_LAYER_REF
 _WORDS = {DIM: "dimension", PARAM: "parameter", GRAD: "gradient", REF: "reference"}
@@ -36,12 +36,12 @@ class Parts:
     """The C layer works in place on the arrays that are set and got here. Only gradients and references are
     ever set by C, so the rest is read from it once."""
 
-    __slots__ = ("__weakref__", "_handle", "_lent", "_name", "_tables", "_weights", "pointer")
+    __slots__ = ("__weakref__", "_lent", "_name", "_owner", "_tables", "_weights", "pointer")
 
     def __init__(self, pointer: Any, weights: Sequence[str] = ()) -> None:
         """Takes over a reference. `weights` are the parameters that C computes with, which must be f32."""
         check(lib.tg_layer_status(pointer))
-        self.pointer, self._handle, self._weights = pointer, Handle(pointer, locked.tg_layer_release), weights
+        self.pointer, self._owner, self._weights = pointer, owning(pointer), weights
         self._name: str | None = None
         self._tables: dict[int, dict[str, Any]] = {}  # of dimensions and parameters
         self._lent: dict[tuple[int, str], tuple[Array, Any]] = {}  # each array, with its address
@@ -96,6 +96,8 @@ class Parts:
         return (self._tables.get(part) or self._table(part)).get(name)
 
     def _get(self, part: int, name: str) -> Any:
+        if part in self._tables and (value := self._tables[part].get(name)) is not None:
+            return value
         if (value := self._maybe(part, name)) is not None:
             return value
         if self._has(part, name) is False:
@@ -131,11 +133,10 @@ class Parts:
         return self._tables[PARAM][name], self._lent[GRAD, name][0]
 
     def _lend(self, part: int, name: str, value: Array) -> Array:
-        array = dense(value)
-        if array.dtype is not _F32 and name in self._weights:
-            array = array.astype(_F32, copy=False)
-        if not array.flags.behaved:
-            array = array.copy()
+        array = value
+        if type(array) is not np.ndarray or array.dtype is not _F32 or not array.flags.carray:
+            array = dense(value).astype(_F32, copy=False) if name in self._weights else dense(value)
+            array = array if array.flags.behaved else array.copy()
         struct = ffi.new(_ARRAY, (ffi.NULL, *_described(array.dtype, array.shape), ffi.from_buffer(array)))
         check(locked.tg_layer_lend(self.pointer, part, encode(name), struct))
         self._lent[part, name] = array, struct.data
@@ -167,14 +168,16 @@ class Parts:
 
     def set_dim(self, name: str, value: int | None, *, force: bool = False) -> None:
         """A dimension that is set changes only by force, and not once a parameter is set."""
-        if name not in self._table(DIM):
+        if name not in (table := self._table(DIM)):
             raise KeyError(f"layer '{self.name}' has no dimension '{name}'")
+        if value == table[name]:
+            return
         if value is not None and force:
             check(locked.tg_layer_set_dim(self.pointer, encode(name), int(value), True))
-            self._tables[DIM][name] = int(value)
+            table[name] = int(value)
         elif value is not None or force:
             self._set(DIM, name, value)
-        elif self.has_dim(name):
+        else:
             raise ValueError(f"the dimension '{name}' of layer '{self.name}' is unset only by force")
 
     def inc_grad(self, name: str, value: Array) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from tegula._library import Handle, callback, check, ffi, lib
-from tegula.layers.native import locked
+from tegula._library import callback, check, ffi, lib
+from tegula.layers.native import locked, turn
 from tegula.layers.parts import handles
 
 _ORDERS = dict(bfs=lib.TG_WALK_BREADTH_FIRST, dfs_pre=lib.TG_WALK_PRE_ORDER, dfs_post=lib.TG_WALK_POST_ORDER)
@@ -29,13 +29,13 @@ class Children(list[Any]):
 
     __slots__ = ("_parent",)
 
-    def __init__(self, parent: Handle) -> None:
+    def __init__(self, parent: Any) -> None:
         self._parent = parent
 
     def refresh(self) -> None:
-        parent = self._parent.pointer
-        places = range(locked.tg_layer_child_count(parent))
-        super().__init__([handles[locked.tg_layer_child(parent, place)] for place in places])
+        with turn:
+            places = range(lib.tg_layer_child_count(self._parent))
+            super().__init__([handles[lib.tg_layer_child(self._parent, place)] for place in places])
 
     def __reduce_ex__(self, _protocol: Any) -> Any:
         return list, (list(self),)
@@ -47,8 +47,9 @@ def _editing(method: Callable[..., Any]) -> Callable[..., Any]:
         result = method(edited, *arguments, **keywords)
         if strangers := [child for child in edited if not hasattr(child, "_kind")]:
             raise TypeError(f"a layer's children must be Models, not {strangers[0]!r}")
-        check(locked.tg_layer_set_children(self._parent.pointer, list(map(retained, edited)), len(edited)))
-        self.refresh()
+        with turn:
+            check(lib.tg_layer_set_children(self._parent, list(map(retained, edited)), len(edited)))
+            list.__init__(self, edited)
         return self if result is edited else result
 
     return edit

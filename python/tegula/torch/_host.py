@@ -328,7 +328,7 @@ def recording_step() -> Iterator[None]:
 
 def _weights_of(optimizer: Optimizer) -> Iterator[Weight]:
     """Those that it steps on the host."""
-    groups = [] if _is_recording.get() else optimizer.param_groups
+    groups = [] if not Weight._of_tensor or _is_recording.get() else optimizer.param_groups
     parameters = (parameter for group in groups for parameter in group["params"])
     return filter(None, map(Weight._of_tensor.get, map(id, parameters)))
 
