@@ -2,6 +2,7 @@
 
 #include <float.h>
 #include <locale.h>
+#include <math.h>
 #include <pthread.h>
 #include <regex.h>
 #include <stdlib.h>
@@ -56,7 +57,7 @@ static inline const char *read_digits(const char *at, uint64_t *digits) {
 
 /* What programs write: a minus, digits with a mark, and a small exponent. It is five times as fast as strtod.
  */
-static bool parse_usual(const char *text, tg_decimal *out_number) {
+static inline __attribute__((always_inline)) bool parse_usual(const char *text, tg_decimal *out_number) {
     const bool is_negative = *text == '-';
     const char *first = text + is_negative;
     uint64_t digits = 0;
@@ -116,6 +117,17 @@ static bool parse_any(const char *text, tg_decimal *out_number) {
 
 bool tg_decimal_parse(const char *text, tg_decimal *out_number) {
     return parse_usual(text, out_number) || parse_any(text, out_number);
+}
+
+int32_t tg_decimal_parse_floats(const char *const *texts, int32_t count, char mark, float *out_values) {
+    for (int32_t i = 0; i < count; i++) {
+        tg_decimal number;
+        if (!parse_usual(texts[i], &number) || (number.mark && number.mark != mark) ||
+            fabs(number.value) > FLT_MAX)
+            return i;
+        out_values[i] = (float)number.value;
+    }
+    return count;
 }
 
 /* Spreadsheets also use a no-break space, or a narrow one. */

@@ -3,10 +3,13 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/size.h"
+
 #define NO_BREAK_SPACE "\xC2\xA0"
 
 /* libcsv grows its buffer by a fixed step. */
 enum { BUFFER_STEP = 256 << 10 };
+enum { BLOCK_BYTES = 64 };
 
 void tg_rows_open(const char *text, char separator, tg_rows *out_rows) {
     *out_rows = (tg_rows){.rest = text, .skips_empty_cells = separator == TG_RUN_OF_SPACES};
@@ -58,14 +61,36 @@ static inline tg_status add_cell(tg_rows *rows, char *cell, size_t length) {
     return TG_OK;
 }
 
+/* A bit for each such byte among the first BLOCK_BYTES. With memchr each cell would wait for the one before.
+ */
+static uint64_t find_all(const char *text, int64_t length, unsigned char byte) {
+    const uint64_t ones = 0x0101010101010101U, low_bits = 0x7F * ones;
+    length = tg_min(length, BLOCK_BYTES);
+    uint64_t found = 0;
+    int64_t at = 0;
+    for (uint64_t word; at + 8 <= length; at += 8) {
+        memcpy(&word, text + at, sizeof word);
+        word ^= byte * ones;
+        uint64_t zeros =
+            ~(((word & low_bits) + low_bits) | word | low_bits); /* the top bit of each zero byte */
+        found |= zeros * 0x0002040810204081U >> 56 << at;        /* gathered into one */
+    }
+    for (; at < length; at++) found |= (uint64_t)((unsigned char)text[at] == byte) << at;
+    return found;
+}
+
 /* Text with no quote or line end. */
 static tg_status split_plain(tg_rows *rows, const char *text, size_t length) {
     char *cell = keep_bytes(rows, text, length);
     if (!cell) return TG_NO_MEMORY;
-    const int separator = csv_get_delim(&rows->parser);
+    const unsigned char separator = csv_get_delim(&rows->parser);
     char *end = cell + length;
-    for (char *stop; (stop = memchr(cell, separator, (size_t)(end - cell))); cell = stop + 1)
-        TG_TRY(add_cell(rows, cell, (size_t)(stop - cell)));
+    for (char *block = cell; block < end; block += tg_min(end - block, BLOCK_BYTES))
+        for (uint64_t found = find_all(block, end - block, separator); found; found &= found - 1) {
+            char *stop = block + __builtin_ctzll(found);
+            TG_TRY(add_cell(rows, cell, (size_t)(stop - cell)));
+            cell = stop + 1;
+        }
     return add_cell(rows, cell, (size_t)(end - cell));
 }
 

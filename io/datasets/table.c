@@ -36,6 +36,7 @@ typedef struct table {
     int64_t lead_of_names; /* over numbers, among the first labels */
 
     tg_rows rows;
+    const char **input_cells; /* of the current row */
     int64_t row_count;
     float *inputs, *labels;
     cell_place first_point, first_comma;
@@ -110,6 +111,23 @@ static tg_status read_number(table *t, int32_t column, float *out_value) {
     return TG_OK;
 }
 
+/* A mark that tells nothing new about the table, or 0. */
+static char settled_mark(const table *t) {
+    if (!t->marks_are_decimal) return 0;
+    return t->first_point.row ? '.' : ',';
+}
+
+static tg_status read_inputs(table *t) {
+    const int32_t count = t->columns.input_count;
+    float *values = t->inputs + t->row_count * count;
+    for (int32_t i = 0; i < count; i++) t->input_cells[i] = tg_rows_cell(&t->rows, t->columns.inputs[i]);
+    for (int32_t i = 0; i < count; i++) {
+        i += tg_decimal_parse_floats(t->input_cells + i, count - i, settled_mark(t), values + i);
+        if (i < count) TG_TRY(read_number(t, t->columns.inputs[i], &values[i]));
+    }
+    return TG_OK;
+}
+
 static tg_status check_class_name(const table *t, const char *name) {
     if (!name[0]) return refuse_text(t, t->columns.label, name);
     if (!strchr(name, '\n')) return TG_OK;
@@ -165,8 +183,7 @@ static tg_status read_row(table *t) {
                        "holds the separator",
                        t->rows.number, t->form.width + 1, t->rows.width,
                        t->form.header_row ? "header" : "table", t->form.width);
-    for (int32_t i = 0; i < t->columns.input_count; i++)
-        TG_TRY(read_number(t, t->columns.inputs[i], &t->inputs[t->row_count * t->columns.input_count + i]));
+    TG_TRY(read_inputs(t));
     if (!t->labels) return TG_OK;
     if (!t->classes.names) return read_number(t, t->columns.label, &t->labels[t->row_count]);
     return explain_here(read_class(t, &t->labels[t->row_count]), t, t->columns.label);
@@ -320,6 +337,7 @@ static tg_status choose_columns(table *t) {
 static tg_status allocate_arrays(table *t, bool with_labels) {
     int64_t most_rows =
         tg_min(tg_text_count_lines(&t->text), t->text.length / tg_max(t->columns.input_count, 1) + 1);
+    if (!(t->input_cells = TG_HEAP_NEW(&t->heap, const char *, t->columns.input_count))) return TG_NO_MEMORY;
     int64_t column_bytes = most_rows * (int64_t)sizeof(float);
     TG_TRY(tg_contents_allocate(t->contents, column_bytes * t->columns.input_count, (void **)&t->inputs));
     return with_labels ? tg_contents_allocate(t->contents, column_bytes, (void **)&t->labels) : TG_OK;
