@@ -14,6 +14,9 @@ static const double SHORT_VERTEX_SECONDS = 4e-6;
 enum { MOST_READY_BYTES = 16 << 20, CACHED_READY_BYTES = 2 << 20 };
 /* Of each weight or slot. By then the core's own prefetcher has caught on. */
 enum { PREFETCHED_BYTES = 8 << 10 };
+/* What follows a ready vertex's views in memory is the next few vertices of the run. */
+enum { FOLLOWING_BYTES = 2 << 10 };
+enum { USUAL_ARGUMENT_BYTES = 2 * TG_CACHE_LINE };
 
 static char *workspace_of(const tg_engine *engine, int32_t worker) {
     return engine->workspaces + worker * engine->workspace_bytes;
@@ -109,6 +112,7 @@ typedef struct ready_vertex {
     ready_call *calls, *calls_end;
     int32_t worker; /* whose workspace it points into, or TG_NONE when it needs none */
     int32_t view_bytes;
+    bool is_conditional; /* as its group, which lies elsewhere in memory */
     const tg_vertex_group *group;
     tg_view *views;
     const moving_view *moving;
@@ -136,7 +140,9 @@ static void prefetch(const void *start, int64_t bytes) {
 }
 
 static void prefetch_vertex(const ready_vertex *vertex) {
-    prefetch(vertex->views, vertex->view_bytes);
+    prefetch(vertex->views, vertex->view_bytes + FOLLOWING_BYTES);
+    for (const ready_call *call = vertex->calls; call < vertex->calls_end; call++)
+        if (call->vertex.arguments) prefetch(call->vertex.arguments, USUAL_ARGUMENT_BYTES);
     for (uint64_t rest = vertex->state_operands; rest; rest &= rest - 1) {
         const tg_view *view = &vertex->views[__builtin_ctzll(rest)];
         prefetch(view->data, tg_view_count(view) * (int64_t)tg_dtype_bytes(view->type));
@@ -149,7 +155,7 @@ static void run_ready_vertices(void *context, int64_t begin, int64_t end, int32_
     for (ready_vertex *vertex = set->vertices + begin; vertex < set->vertices + end; vertex++) {
         for (const moving_view *each = vertex->moving; each; each = each->next)
             each->view->data = *each->elements + each->offset;
-        if (tg_vertex_is_skipped(vertex->group, vertex->views)) {
+        if (vertex->is_conditional && tg_vertex_is_skipped(vertex->group, vertex->views)) {
             tg_vertex_clear(vertex->group, vertex->views);
             continue;
         }
@@ -192,6 +198,7 @@ static tg_status make_ready(const tg_instance *instance, const tg_vertex_group *
                                  calls + group->call_count,
                                  .worker = group->local_bytes ? 0 : TG_NONE,
                                  .view_bytes = group->operand_count * (int32_t)sizeof *views,
+                                 .is_conditional = group->is_conditional,
                                  .group = group,
                                  .views = views};
     char *workspace = workspace_of(instance->engine, 0);
