@@ -68,9 +68,10 @@ class Runner:
         self._select()
 
     def _find(self, threads: int) -> _Shared:
+        for home in self._homes:
+            if home.suits(threads) and home.is_free:
+                return home
         homes = [shared for shared in self._homes if shared.suits(threads)]
-        if free := next((shared for shared in homes if shared.is_free), None):
-            return free
         others = [shared for each in _all if (shared := each()) and shared.suits(threads)]
         if free := next((shared for shared in others if shared.is_free), None):
             return free

@@ -105,6 +105,8 @@ class Passes:
     def likely_heads(self) -> Heads:
         """At first the losses, if there seem to be any."""
         possible = self.program.differentiable if self._trains else ()
+        if len(possible) < 2:
+            return possible
         return (
             tuple(at for at in possible if at in self.habits.heads)
             or tuple(at for at in possible if not self.program.outputs[at].layout.shape)
@@ -120,6 +122,8 @@ class Passes:
     def can_take(self, arguments: Sequence[Any]) -> bool:
         """A checkpoint repeats its function only up to the last operator that saves a tensor. That includes
         every batch norm, but whether it includes a write to another real buffer only PyTorch can tell."""
+        if not self.program.overwritten and not self.program.statistics:
+            return True
         written = (arguments[self.program.places[at]] for at in self.program.overwritten)
         changes_buffer = self._trains and any(x.is_floating_point() and not x.requires_grad for x in written)
         is_repeated = changes_buffer and (self.habits.recomputes or are_saved_tensors_hooked())
@@ -139,8 +143,7 @@ class Passes:
                 copied |= {x.index for x in program.streamed if type(tensors[x.index]) is not nn.Parameter}
             for at in copied:
                 kept[at] = kept[at].clone()
-            with torch.no_grad():
-                outputs, activations = self.forward(variant, kept, seed)
+            outputs, activations = self.forward(variant, kept, seed)
             others = {at: arguments[at] for at in program.other_places}
             one = _Pass(self, variant, activations, kept, others, seed)
             if self.habits.recomputes and program.statistics:
@@ -204,9 +207,10 @@ class Passes:
             written = variant.runner.backward(activations, *arrays)
             if not all(have := program.trained_variables.have_gradients()):
                 found = {at: found[at] for at in itertools.compress(self._trained, have)}
-        return found | {
-            x.index: of_inputs[x.index] for x in program.differentiated if f"{x.name}.grad" in written
-        }
+        for x in program.differentiated:
+            if f"{x.name}.grad" in written:
+                found[x.index] = of_inputs[x.index]
+        return found
 
 
 def _refusal(changed: Tensor, use: str) -> RuntimeError:

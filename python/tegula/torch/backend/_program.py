@@ -97,6 +97,7 @@ class Program:
             at for at, x in enumerate(self.tensors_among(arguments)) if x.is_inference()
         ]
         self._structure = results.structure
+        self._is_flat = results.structure == pytree.tree_structure([0] * len(results.leaves))
         self._builder = builder = Builder(Sizes({}))
         builder.has_whole_batch = True
         graph = capture.tracer.graph
@@ -209,8 +210,6 @@ class Program:
 
     def writes_an_alias(self, arguments: Sequence[Any]) -> bool:
         """A program takes its inputs to lie apart, which matters if it changes one."""
-        if not self.overwritten and not self.statistics:
-            return False
         storages = [torch._C._storage_address(arguments[at]) for at in self.places]
         counts = collections.Counter(storages)
         return any(counts[storages[at]] > 1 for at in (*self.overwritten, *self.statistics))
@@ -225,7 +224,7 @@ class Program:
             replayed((outputs if x.is_output else tensors)[x.source], x.views) if type(x) is _Leaf else x
             for x in self._leaves
         ]
-        return pytree.tree_unflatten(leaves, self._structure)
+        return leaves if self._is_flat else pytree.tree_unflatten(leaves, self._structure)
 
     def outputs_among(
         self, tensors: Sequence[Tensor], results: list[Any], heads: Sequence[int]
