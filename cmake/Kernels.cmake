@@ -22,7 +22,7 @@ endfunction()
 
 tegula_instruction_set(plain int16)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  tegula_instruction_set(avx2 "int16;vnni" -mavx2 -mfma -mf16c)
+  tegula_instruction_set(avx2 "int16;vnni;winograd" -mavx2 -mfma -mf16c)
   tegula_instruction_set(avx512 "int16;vnni;winograd;bf16;f32" -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
   # GCC's first scheduling pass hoists loads until the sums of a register block spill.

@@ -53,7 +53,7 @@ typedef struct tg_matmul_arguments {
     /* For tg_kernel_matmul_narrow. */
     bool
         mixes_rows; /* the bits of a row may depend on how sparse the others are. No other flag changes any */
-    bool uses_vnni, uses_winograd; /* the second needs the first, and AVX-512 */
+    bool uses_vnni, uses_winograd; /* the second needs the first */
     bool narrows_a, narrows_b;     /* the operand comes without a form */
     tg_method method;
     int32_t run;

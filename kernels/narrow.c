@@ -36,9 +36,10 @@ bool tg_isa_has_vnni(tg_isa isa) {
     return isa == TG_ISA_AVX512 ? cpu.avx512_vnni : isa == TG_ISA_AVX2 && cpu.avx_vnni;
 }
 
-/* Only AMD's cores have SSE4a. */
+/* For 256 bits, all cores with AVX-VNNI have three or four adders. For 512 only AMD's do, which have SSE4a.
+ */
 bool tg_isa_gains_by_winograd(tg_isa isa) {
-    return isa == TG_ISA_AVX512 && tg_isa_has_vnni(isa) && read_features().sse4a;
+    return tg_isa_has_vnni(isa) && (isa == TG_ISA_AVX2 || read_features().sse4a);
 }
 
 static bool start_amx(void) {

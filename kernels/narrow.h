@@ -32,7 +32,7 @@ const char *tg_method_name(tg_method method);
 double tg_method_speedup(tg_method method, tg_isa isa);
 /* Whether, under that instruction set, this CPU multiplies and adds pairs of int16 in one instruction. */
 bool tg_isa_has_vnni(tg_isa isa);
-/* Whether it also has twice as many vector adders as multipliers, which Winograd's inner product needs. */
+/* Whether it also has more vector adders than multipliers, which Winograd's inner product needs. */
 bool tg_isa_gains_by_winograd(tg_isa isa);
 /* Whether AMX may be used. The first call asks Linux for its registers, for the whole process, and checks a
  * known answer. */

@@ -11,6 +11,9 @@
 #if defined(TG_PAIRS_F32)
 #define FAMILIES(X)        X(PAIRED,        5, 4, UNIT_K_STRIDE, DENSE_B)
 #define LISTED_FAMILIES(X) X(PAIRED_LISTED, 5, 4, UNIT_K_STRIDE, DENSE_B)
+#elif defined(TG_PAIRS_WINOGRAD) && defined(TG_BUILD_AVX2)
+#define FAMILIES(X)        X(WINOGRAD_TWO,        5, 2, UNIT_K_STRIDE, DENSE_B)
+#define LISTED_FAMILIES(X) X(WINOGRAD_TWO_LISTED, 5, 2, UNIT_K_STRIDE, DENSE_B)
 #elif defined(TG_PAIRS_WINOGRAD)
 #define FAMILIES(X)                                      \
     X(WINOGRAD_FOUR,  5,  4, UNIT_K_STRIDE,   DENSE_B)   \

@@ -87,7 +87,7 @@ void TG_SIMD(tg_brgemm_run_int16)(const tg_brgemm *gemm);
 void TG_SIMD(tg_brgemm_run_vnni)(const tg_brgemm *gemm);
 void TG_SIMD(tg_brgemm_run_bf16)(const tg_brgemm *gemm);
 /* The bits of tg_brgemm_run_vnni, for no `terms`, a k that is a multiple of 4, and a dense B of
- * three or four vectors whose values take 15 bits. AVX-512 alone has it. */
+ * a width that cross_terms.h takes, whose values take 15 bits. x86 alone has it. */
 void TG_SIMD(tg_brgemm_run_winograd)(const tg_brgemm *gemm);
 /* In f32, on the operands of kernels/matmul_paired.h. AVX-512 alone has it. */
 void TG_SIMD(tg_brgemm_run_paired)(const tg_brgemm *gemm);

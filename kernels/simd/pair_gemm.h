@@ -5,7 +5,7 @@
 #include "kernels/simd/math.h"
 #include "kernels/simd/matmul_product.h"
 
-#ifdef TG_BUILD_AVX512
+#if defined(TG_BUILD_AVX512) || defined(TG_BUILD_AVX2)
 #include "kernels/simd/cross_terms.h"
 #endif
 
@@ -17,7 +17,7 @@ TG_INLINE bool repays_cross_terms(tg_method method, int64_t rows, int64_t column
 /* Has the GEMM go by Winograd's inner product, with its present rows of A. Both operands must be narrow
  * forms. */
 TG_INLINE void find_row_terms(tg_brgemm *gemm, tg_row_terms *terms) {
-#ifdef TG_BUILD_AVX512
+#if defined(TG_BUILD_AVX512) || defined(TG_BUILD_AVX2)
     for (int64_t i = 0; i < gemm->m; i++) {
         const int64_t row = gemm->rows ? gemm->rows[i] : i;
         terms[row] = terms_of_row(gemm->a + row * gemm->a_row_stride, gemm->k);
@@ -30,10 +30,7 @@ TG_INLINE void multiply_pairs(tg_method method, bool uses_vnni, const tg_brgemm 
     void (*run)(const tg_brgemm *) = TG_SIMD(tg_brgemm_run_int16);
 #if defined(TG_BUILD_AVX512) || defined(TG_BUILD_AVX2)
     if (uses_vnni) run = TG_SIMD(tg_brgemm_run_vnni);
-#endif
-#ifdef TG_BUILD_AVX512
-    if (gemm->row_terms && gemm->n == gemm->b_stride &&
-        (gemm->n == TG_BRGEMM_COLUMNS || gemm->n == TG_BRGEMM_COLUMNS - VEC_LANES)) {
+    if (gemm->row_terms && gemm->n == gemm->b_stride && has_winograd_block(gemm->n)) {
         uint32_t column_terms[TG_BRGEMM_COLUMNS];
         tg_brgemm whole = *gemm;
         find_terms_of_columns(gemm->b, gemm->k, gemm->n, column_terms);
@@ -41,6 +38,8 @@ TG_INLINE void multiply_pairs(tg_method method, bool uses_vnni, const tg_brgemm 
         TG_SIMD(tg_brgemm_run_winograd)(&whole);
         return;
     }
+#endif
+#ifdef TG_BUILD_AVX512
     if (method == TG_METHOD_BF16) run = TG_SIMD(tg_brgemm_run_bf16);
     if (method == TG_METHOD_AMX) run = tg_brgemm_run_amx;
 #endif

@@ -173,7 +173,7 @@ static tg_view *run(const problem *p, tg_isa isa, bool takes_short_cuts, tg_rand
         .packed_b = p->flags & PACKED_B,
         .packed_c = p->flags & PACKED_C,
         .uses_vnni = takes_short_cuts && tg_isa_has_vnni(isa),
-        .uses_winograd = takes_short_cuts && isa == TG_ISA_AVX512 && tg_isa_has_vnni(isa),
+        .uses_winograd = takes_short_cuts && tg_isa_has_vnni(isa),
         .narrows_a = random && p->method != TG_METHOD_F32 && tg_random_below(random, 2),
         .narrows_b = random && p->method != TG_METHOD_F32 && tg_random_below(random, 2),
         .mixes_rows = p->flags & TRANSPOSE_A,

@@ -207,10 +207,8 @@ static void combine(trial *t, const tg_tiling *tiling, const tg_tiled *operand, 
 
 static tg_fault run_node(trial *t, const tg_node *node, tg_isa isa) {
     const bool is_quick = t->varies_instructions && tg_random_below(t->random, 3) && tg_isa_has_vnni(isa);
-    const tg_target target = {.has_vnni = is_quick,
-                              .gains_by_winograd = is_quick && isa == TG_ISA_AVX512,
-                              .panel_width = 16,
-                              .vector_operations = 16};
+    const tg_target target = {
+        .has_vnni = is_quick, .gains_by_winograd = is_quick, .panel_width = 16, .vector_operations = 16};
     tg_tiling tiling;
     tg_tiling_describe(&t->graph, node, &target, &tiling);
     tg_grid *grid = &tiling.grid;
