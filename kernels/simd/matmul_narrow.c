@@ -2,6 +2,7 @@
  * panel wide. An operand that comes without a form is narrowed into scratch, a strip or a slab at a time, and
  * the next of those is prefetched while the core multiplies. */
 #include <float.h>
+#include <math.h>
 
 #include "base/number.h"
 #include "kernels/simd/math.h"
@@ -12,9 +13,8 @@
 _Static_assert(sizeof(tg_row_terms) <= TG_ROW_TERM_FLOATS * sizeof(float), "they must fit their scratch");
 
 /* Its time over the dense product's in f32, which leaving out zeros has to beat. It decides bits, so only the
- * instruction set may change it. Where rows of both kinds meet, B is read twice: ROW_MARGIN moves that to a
- * density at which the narrow rows make up for it. */
-static const double NARROW_TIME = VEC_LANES > 8 ? 0.45 : 0.55, ROW_MARGIN = 1.25;
+ * instruction set may change it. */
+static const double NARROW_TIME = VEC_LANES > 8 ? 0.45 : 0.55;
 /* With fewer rows, or fewer words in a run of B, cross terms cost more than Winograd's inner product saves.
  */
 enum { FEWEST_WINOGRAD_ROWS = 16, FEWEST_WINOGRAD_WORDS = 4096 };
@@ -294,6 +294,14 @@ static void fill_dead_rows(const job *self) {
     }
 }
 
+/* Where rows of both kinds meet, B is read twice. A margin moves that to a density at which the narrow rows
+ * make up for it. Many rows share the cost, and need little margin. */
+static double row_density_limit(const product *p) {
+    const double most_margin = 0.25, rows_in_a_reading = 32;
+    return tg_sparse_density_limit(p,
+                                   NARROW_TIME * (1 + fmin(most_margin, rows_in_a_reading / (double)p->m)));
+}
+
 /* Sets aside the dead rows, and lists those that are so sparse that f32 is quicker. Each row is judged by
  * itself, so that no row changes the bits of another. */
 static void sort_rows(job *self, double density_limit) {
@@ -345,9 +353,7 @@ static void multiply(const product *p) {
     start_narrower(&self.of_a, p, false);
     start_narrower(&self.of_b, p, true);
     if (!arguments->transpose_a && p->m <= INT32_MAX)
-        sort_rows(&self, skips_zeros && !arguments->mixes_rows
-                             ? tg_sparse_density_limit(p, NARROW_TIME * ROW_MARGIN)
-                             : 0);
+        sort_rows(&self, skips_zeros && !arguments->mixes_rows ? row_density_limit(p) : 0);
     if (self.sparse_count > 0) multiply_sparse_rows(&self);
     if (self.narrow_count > 0) multiply_narrow_rows(&self);
     if (self.has_infinities) redo_infinite_lines(&self);
