@@ -317,22 +317,25 @@ double tg_sparse_density_limit(const product *p, double rival_time) {
     return (fmin(CLEAR_GAIN, rival_time) - least) / (relative_time(p, 1, false) - least);
 }
 
-/* Most rows are dense, and their first few samples show that by a clear margin. */
+/* Most rows are dense, and their first few samples show that by a clear margin. A sample is as long as a
+ * cache line, since fetching it is most of its cost. */
 bool tg_row_is_sparse(const product *p, int64_t row, double density_limit) {
-    enum { SAMPLED_TERMS = 256, MARGIN = 5, ROWS_AHEAD = 16, SAMPLES_AHEAD = 3 };
+    enum { MOST_SAMPLES = 16, MARGIN = 5, ROWS_AHEAD = 16, SAMPLES_AHEAD = 3 };
     const float *terms = element_at(&p->a, row, 0);
     const float *ahead = element_at(&p->a, tg_min(row + ROWS_AHEAD, p->m - 1), 0);
-    const int64_t vectors = p->k / VEC_LANES, samples = tg_min(vectors, SAMPLED_TERMS / VEC_LANES);
+    const int64_t places = p->k / LINE_FLOATS, samples = tg_min(places, MOST_SAMPLES);
     for (int64_t sample = 0; sample < tg_min(samples, SAMPLES_AHEAD); sample++)
-        vec_prefetch(ahead + quick_divide(sample * vectors, samples) * VEC_LANES);
+        vec_prefetch(ahead + quick_divide(sample * places, samples) * LINE_FLOATS);
     int64_t count = 0;
     for (int64_t sample = 0; sample < samples; sample++) {
-        const float *some = terms + quick_divide(sample * vectors, samples) * VEC_LANES;
-        const int64_t seen = (sample + 1) * VEC_LANES;
-        count += __builtin_popcount(mask_bits(is_term(some, VEC_LANES)));
+        const float *some = terms + quick_divide(sample * places, samples) * LINE_FLOATS;
+        const int64_t seen = (sample + 1) * LINE_FLOATS;
+        TG_UNROLL
+        for (int i = 0; i < LINE_FLOATS; i += VEC_LANES)
+            count += __builtin_popcount(mask_bits(is_term(some + i, VEC_LANES)));
         if (count >= tg_min((int64_t)(density_limit * (double)seen) + MARGIN, seen)) return false;
     }
-    return count < (int64_t)(density_limit * (double)(samples * VEC_LANES));
+    return count < (int64_t)(density_limit * (double)(samples * LINE_FLOATS));
 }
 
 void tg_multiply_sparse_rows(const product *p) {
