@@ -31,10 +31,14 @@ def _initialize_linear(
     model.set_param("b", init_b(model.ops, shape[:1]))
 
 
+_INITIALIZE_AS_USUAL = partial(_initialize_linear, glorot_uniform_init, zero_init)
+
+
 def _linear(
     kind: Kind, nO: int | None, nI: int | None, init_W: Initializer, init_b: Initializer | None
 ) -> AnyModel:
-    init = partial(_initialize_linear, init_W, init_b or zero_init)
+    is_usual = init_W is glorot_uniform_init and init_b is None
+    init = _INITIALIZE_AS_USUAL if is_usual else partial(_initialize_linear, init_W, init_b or zero_init)
     return Model(kind.name, kind, init=init, dims={"nO": nO, "nI": nI})
 
 

@@ -36,7 +36,7 @@ class Parts:
     """The C layer works in place on the arrays that are set and got here. Only gradients and references are
     ever set by C, so the rest is read from it once."""
 
-    __slots__ = ("__weakref__", "_lent", "_name", "_owner", "_tables", "_weights", "pointer")
+    __slots__ = ("__weakref__", "_grads", "_name", "_owner", "_params", "_tables", "_weights", "pointer")
 
     def __init__(self, pointer: Any, weights: Sequence[str] = ()) -> None:
         """Takes over a reference. `weights` are the parameters that C computes with, which must be f32."""
@@ -44,7 +44,9 @@ class Parts:
         self.pointer, self._owner, self._weights = pointer, owning(pointer), weights
         self._name: str | None = None
         self._tables: dict[int, dict[str, Any]] = {}  # of dimensions and parameters
-        self._lent: dict[tuple[int, str], tuple[Array, Any]] = {}  # each array, with its address
+        # The arrays that C has been lent. A gradient has its address, by which to tell that C still uses it.
+        self._params: dict[str, Array] = {}
+        self._grads: dict[str, tuple[Array, Any]] = {}
 
     @property
     def name(self) -> str:
@@ -70,7 +72,7 @@ class Parts:
         getter = locked.tg_layer_maybe_param if part == PARAM else locked.tg_layer_maybe_grad
         if not (struct := getter(self.pointer, encode(name))):
             return None
-        if (lent := self._lent.get((part, name))) and lent[1] == struct.data:
+        if part == GRAD and (lent := self._grads.get(name)) and lent[1] == struct.data:
             return lent[0]
         # What C has allocated moves to NumPy, since the user may keep it for longer than the layer does.
         return self._lend(part, name, view(struct[0]).copy())
@@ -116,7 +118,8 @@ class Parts:
             return
         if value is None:
             check(locked.tg_layer_unset(self.pointer, part, encode(name)))
-            self._lent.pop((part, name), None)
+            if part in (PARAM, GRAD):
+                (self._params if part == PARAM else self._grads).pop(name, None)
         elif part == DIM:
             check(locked.tg_layer_set_dim(self.pointer, encode(name), value := int(value), False))
         elif part == REF:
@@ -128,9 +131,9 @@ class Parts:
     def hold(self, name: str, weights: Array, gradient: Array) -> tuple[Array, Array]:
         """Sets a parameter of a layer that only Python edits, with its gradient, and gives what C has."""
         self._set(PARAM, name, weights)
-        if gradient is not self._lent.get((GRAD, name), (None,))[0]:
+        if gradient is not self._grads.get(name, (None,))[0]:
             self._set(GRAD, name, gradient)
-        return self._tables[PARAM][name], self._lent[GRAD, name][0]
+        return self._tables[PARAM][name], self._grads[name][0]
 
     def _lend(self, part: int, name: str, value: Array) -> Array:
         array = value
@@ -139,7 +142,10 @@ class Parts:
             array = array if array.flags.behaved else array.copy()
         struct = ffi.new(_ARRAY, (ffi.NULL, *_described(array.dtype, array.shape), ffi.from_buffer(array)))
         check(locked.tg_layer_lend(self.pointer, part, encode(name), struct))
-        self._lent[part, name] = array, struct.data
+        if part == PARAM:
+            self._params[name] = array
+        else:
+            self._grads[name] = array, struct.data
         return array
 
     def _set_attribute(self, name: str, **fields: Any) -> None:
@@ -162,7 +168,7 @@ class Parts:
         self._set(PARAM, name, value)
 
     def set_grad(self, name: str, value: Array | None) -> None:
-        is_lent = value is not None and value is self._lent.get((GRAD, name), (None,))[0]
+        is_lent = value is not None and value is self._grads.get(name, (None,))[0]
         if not (is_lent and value is self._read(GRAD, name)):
             self._set(GRAD, name, value)
 
