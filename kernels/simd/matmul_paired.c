@@ -14,6 +14,7 @@ enum {
     THIRD = TG_PAIRED_THIRD,
     THIRD_VECTORS = THIRD / VEC_LANES,
     RUN_VECTORS = 3 * THIRD_VECTORS,
+    SHORTEST_RUN = TG_PAIRED_RUN / 2, /* that repays its scaling */
     GROUP_ROWS = VEC_LANES / 2
 };
 
@@ -131,6 +132,7 @@ static void scale_rows(strip *self, slab part) {
     const float *first = element_at(&self->p.a, 0, part.k);
     const run_form whole = form_of_run(TG_PAIRED_RUN), shorter = form_of_run(part.depth);
     self->paired.count = self->plain.count = 0;
+    if (part.depth < SHORTEST_RUN) return;
     for (int64_t i = 0; i < self->live.count; i += GROUP_ROWS) {
         if (part.depth == TG_PAIRED_RUN)
             scale_group(self, &whole, first, i);
@@ -163,10 +165,9 @@ TG_INLINE void add_term(slab_sums *sums, const float *from, float least, vec out
 TG_INLINE slab_sums sum_slab(const float *from, int64_t stride, int64_t depth, float least) {
     const int64_t third = third_of(depth);
     slab_sums sums = {0};
-    for (int64_t k = 0; k < tg_min(third, depth); k++) {
+    for (int64_t k = 0; k < third; k++) {
         vec left[VECTORS], right[VECTORS];
         add_term(&sums, from + k * stride, least, left);
-        if (k + third >= depth) continue;
         add_term(&sums, from + (k + third) * stride, least, right);
         FOR_EACH(v, VECTORS) sums.cross[v] = vec_fma(left[v], right[v], sums.cross[v]);
         if (k + 2 * third < depth) add_term(&sums, from + (k + 2 * third) * stride, least, left);
@@ -177,7 +178,7 @@ TG_INLINE slab_sums sum_slab(const float *from, int64_t stride, int64_t depth, f
 /* About the geometric mean of the columns' sums of squares. An extreme one could take a scale out of range.
  */
 static float usual_squares(const product *p, slab part) {
-    if (part.width != WIDTH) return 1;
+    if (part.width != WIDTH || part.depth < SHORTEST_RUN) return 1;
     const slab_sums sums = sum_slab(element_at(&p->b, part.k, part.n), p->b.stride, part.depth, 0);
     vec logarithms = vec_zero();
     FOR_EACH(v, VECTORS) logarithms += vec_from_ivec(vec_bits(sums.squares[v]) >> 8);
