@@ -42,6 +42,7 @@
 #define LISTED_FAMILIES(X) X(ONE_LISTED, 4, 1, ANY_STRIDES, PARTIAL_B)
 #elif defined(TG_BUILD_AVX512) || defined(TG_BUILD_NEON)
 #define FAMILIES(X)                                      \
+    X(DENSE_ROWS,     6,  4, UNIT_K_STRIDE,   DENSE_B)   \
     X(FOUR_BY_COLUMNS, 6, 4, UNIT_ROW_STRIDE, ANY_B)     \
     X(FOUR_VECTORS,   6,  4, ANY_STRIDES,     ANY_B)     \
     X(THREE_VECTORS,  8,  3, ANY_STRIDES,     ANY_B)     \
@@ -51,6 +52,7 @@
     X(ONE_BY_COLUMNS, 16, 1, UNIT_ROW_STRIDE, ANY_B)     \
     X(REMAINDER,      8,  1, ANY_STRIDES,     PARTIAL_B)
 #define LISTED_FAMILIES(X)                               \
+    X(DENSE_LISTED,   6,  4, UNIT_K_STRIDE,   DENSE_B)   \
     X(FOUR_LISTED,    6,  4, ANY_STRIDES,     ANY_B)     \
     X(ONE_LISTED,     8,  1, ANY_STRIDES,     PARTIAL_B)
 #elif defined(TG_BUILD_AVX2)
