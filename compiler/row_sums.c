@@ -48,10 +48,26 @@ tg_status tg_row_sums_find(tg_compiler *compiler, const bool *is_updated, tg_row
     return TG_OK;
 }
 
-/* Whether each block is a run of consecutive rows, which are then evenly spaced wherever they are stored. */
-static bool has_runs_of_rows(const tg_cover *blocks, const tg_grid *grid) {
+/* 1 where each sample has a sum of its own, along an axis before the rows, and else 0. */
+static int sample_dimensions(const tg_tiling *sum) {
+    return sum->grid.axis_count == 3 && sum->grid.axes[0].extent > 1;
+}
+
+/* Whether the sum's axes are dimensions of its input in this shape. */
+static bool fits(const tg_tiling *sum, const tg_shape *shape) {
+    const int columns = sum->grid.axis_count - 1;
+    const int first = sample_dimensions(sum);
+    const int last = shape->rank - 1;
+    return columns > 0 && last > first && sum->grid.axes[columns].extent == shape->size[last] &&
+           sum->grid.axes[columns - 1].extent == tg_shape_product(shape, first, last) &&
+           (!first || sum->grid.axes[0].extent == shape->size[0]);
+}
+
+/* Whether each block is a run of consecutive rows from dimension `first` on, which are then evenly spaced
+ * wherever they are stored. */
+static bool has_runs_of_rows(const tg_cover *blocks, int first, const tg_grid *grid) {
     bool has_several = false;
-    for (int d = 0; d < blocks->shape.rank - 1; d++) {
+    for (int d = first; d < blocks->shape.rank - 1; d++) {
         const tg_reach *reach = &blocks->reach[d];
         const tg_axis *axis = &grid->axes[reach->axis];
         bool is_cut = reach->kind != TG_REACH_FIXED && axis->parts > 1;
@@ -66,9 +82,6 @@ static bool move_onto(tg_tiling *tiling, tg_value input, const tg_cover *blocks,
     const int columns = tiling->grid.axis_count - 1;
     const int rows = columns - 1;
     const int last = blocks->shape.rank - 1;
-    if (rows < 0 || last < 1 || tiling->grid.axes[columns].extent != blocks->shape.size[last] ||
-        tiling->grid.axes[rows].extent != tg_shape_product(&blocks->shape, 0, last))
-        return false;
     for (tg_tiled *operand = tiling->operands; operand < tiling->operands + tiling->operand_count;
          operand++) {
         tg_cover *cover = &operand->cover;
@@ -82,22 +95,30 @@ static bool move_onto(tg_tiling *tiling, tg_value input, const tg_cover *blocks,
         if (tg_graph_storage(tiling->graph, operand->value) == input || !tg_cover_follows(cover, columns) ||
             cover->shape.rank + __builtin_popcount(cut_axes) > TG_MAX_RANK)
             return false;
+        const bool is_per_sample = sample_dimensions(tiling) && tg_cover_follows(cover, 0);
         *cover = tg_cover_whole(&cover->shape);
+        if (is_per_sample) cover->reach[0] = blocks->reach[0];
         cover->reach[cover->shape.rank - 1] = blocks->reach[last];
     }
     return true;
+}
+
+static int64_t largest_along(const tg_cover *blocks, int dimension, const tg_grid *grid) {
+    tg_cover line = tg_cover_whole(&TG_SHAPE(blocks->shape.size[dimension]));
+    line.reach[0] = blocks->reach[dimension];
+    return tg_cover_largest(&line, grid);
 }
 
 /* Adds the sum's work to the split's, unless the blocks are too short or would then overfill a workspace. */
 static bool add_work(const tg_tiling *tiling, tg_value input, const tg_cover *blocks,
                      tg_placement *placement) {
     const tg_grid *grid = &placement->grid;
-    tg_cover row = tg_cover_whole(&TG_SHAPE(blocks->shape.size[blocks->shape.rank - 1]));
-    row.reach[0] = blocks->reach[blocks->shape.rank - 1];
     int64_t block[TG_MAX_AXES] = {1, 1, 1, 1, 1, 1, 1, 1};
     int64_t *size = block + tiling->grid.axis_count - 2;
-    size[1] = tg_cover_largest(&row, grid);
-    size[0] = tg_cover_largest(blocks, grid) / tg_max(size[1], 1);
+    const int64_t samples = sample_dimensions(tiling) ? largest_along(blocks, 0, grid) : 1;
+    block[0] = samples;
+    size[1] = largest_along(blocks, blocks->shape.rank - 1, grid);
+    size[0] = tg_cover_largest(blocks, grid) / tg_max(samples * size[1], 1);
     tg_work work = tg_tiling_work(tiling, block);
     tg_split *split = &placement->split;
     double room = (double)work.scratch_bytes;
@@ -129,12 +150,14 @@ static tg_status take_sum(tg_row_sums *sums, int32_t written, tg_placement *plac
     const tg_node *node = compiler->clusters.items[cluster].nodes[0];
     tg_tiling *tiling = &sums->tiling;
     tg_tiling_describe(compiler->graph, node, compiler->target, tiling);
+    const int first = sample_dimensions(tiling);
     uint32_t row_axes = 0;
-    for (int d = 0; d < blocks->shape.rank - 1; d++)
+    for (int d = first; d < blocks->shape.rank - 1; d++)
         if (blocks->reach[d].kind != TG_REACH_FIXED && grid->axes[blocks->reach[d].axis].parts > 1)
             row_axes |= 1U << blocks->reach[d].axis;
-    if (!tg_fused_kernel_has_room(fused_kernel, tiling) || !has_runs_of_rows(blocks, grid) ||
-        !move_onto(tiling, input, blocks, row_axes) || !add_work(tiling, input, blocks, placement))
+    if (!tg_fused_kernel_has_room(fused_kernel, tiling) || !fits(tiling, &blocks->shape) ||
+        !has_runs_of_rows(blocks, first, grid) || !move_onto(tiling, input, blocks, row_axes) ||
+        !add_work(tiling, input, blocks, placement))
         return TG_OK;
     tg_value *partials = sums->partials[cluster] = tg_compiler_table(compiler, tiling->operand_count);
     if (!partials) return TG_NO_MEMORY;
@@ -144,7 +167,13 @@ static tg_status take_sum(tg_row_sums *sums, int32_t written, tg_placement *plac
         TG_TRY(tg_partials_redirect(compiler, node, tiling, operand, grid, row_axes));
         partials[i] = operand->value;
     }
-    return tg_fused_kernel_add(compiler, tiling, &compiler->program->heap, fused_kernel);
+    TG_TRY(tg_fused_kernel_add(compiler, tiling, &compiler->program->heap, fused_kernel));
+    if (compiler->reads[input] == 1 && fused_kernel->operands[written].type == TG_F32) {
+        /* Nothing else reads it, so it stays in the vertex. */
+        fused_kernel->operands[written].tensor = compiler->out->tensor_of.items[input] = TG_NONE;
+        fused_kernel->operands[written].may_overwrite = 0;
+    }
+    return TG_OK;
 }
 
 tg_status tg_row_sums_take(tg_row_sums *sums, tg_placement *placement, tg_fused_kernel *fused_kernel) {

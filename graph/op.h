@@ -176,9 +176,9 @@ struct tg_op {
      * run in the vertices of a node that has the same grid. */
     bool is_row_wise;
     tg_fusion fusion;
-    /* Where its last two axes are rows and columns, and its results follow only the columns, the vertices
-     * that write an input may take its partial results. Its kernel then gets views of any rank for the
-     * operands that follow the rows: see kernels/simd/row_runs.h. */
+    /* Where its last two axes are rows and columns, after any of samples, and its results do not follow the
+     * rows, the vertices that write an input may take its partial results. Its kernel then gets views of any
+     * rank for the operands that follow the rows: see kernels/simd/row_runs.h. */
     bool sums_rows;
     enum { TG_OPENS_PATTERN = 1, TG_CLOSES_PATTERN } pattern; /* see graph/ops/custom_gradient.h */
     /* See graph/ops/control.h. */

@@ -33,9 +33,9 @@ typedef struct strip_run {
 
 typedef void (*strip_run_fn)(const strip_run *run);
 
-/* With the moments of one sample, a pass that sums takes its rows in any shape. */
+/* A pass that sums takes its rows in any shape. */
 static inline tg_view samples_of(const tg_view *x, const tg_view *moments) {
-    return moments->size[0] == 1 ? tg_row_run(x, 3) : *x;
+    return tg_row_run(x, 3, moments->size[0]);
 }
 
 static inline strip_tables strip_tables_for(const tg_view *x, void *scratch) {
@@ -177,7 +177,7 @@ TG_INLINE void run_prefetch(const run_columns *columns, int view, int64_t row) {
 
 /* A walk along rows is foreseen, but not from as far ahead as main memory needs. */
 TG_INLINE void run_prefetch_along(const run_columns *columns, int view, int64_t row) {
-    enum { DISTANCE = 2048 };
+    enum { DISTANCE = 6144 };
     if (!columns->run.is_dense || columns->vectors == 1) return;
     const char *ahead = run_row(columns, view, row) + DISTANCE;
     TG_UNROLL

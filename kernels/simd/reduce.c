@@ -168,7 +168,7 @@ TG_INLINE tg_fault reduce(fold kind, const tg_view *const *views) {
 TG_KERNEL(sum) {
     const tg_view *x = vertex->operands[0];
     const tg_view *result = vertex->operands[1];
-    const tg_view run = x->rank == result->rank ? *x : tg_row_run(x, result->rank);
+    const tg_view run = x->rank == result->rank ? *x : tg_row_run(x, result->rank, result->size[0]);
     return reduce(SUM, (const tg_view *[]){&run, result});
 }
 
