@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "base/number.h"
+#include "graph/ops/concat.h"
 #include "graph/ops/pointwise.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/reshape.h"
@@ -121,8 +122,35 @@ static const tg_op pool_moments_op = {.name = "pool_moments",
                                       .tile = pool_moments_tile,
                                       .stops_gradient = true};
 
+/* Moments that have been taken under the same conditions as a new node's, or TG_NO_VALUE. */
+static tg_value known_moments(const tg_graph *graph, tg_value x, int64_t samples) {
+    const tg_node *producer = tg_graph_info(graph, x)->producer;
+    for (int32_t n = graph->nodes.count - 1; producer && n >= 0 && graph->nodes.items[n] != producer; n--) {
+        const tg_node *node = graph->nodes.items[n];
+        if (node->op == &moments_op && node->inputs[0] == x &&
+            *(const int64_t *)node->attributes == samples && node->guard == graph->guard &&
+            node->segment == graph->segment && !tg_graph_info(graph, node->outputs[0])->is_pattern)
+            return node->outputs[0];
+    }
+    return TG_NO_VALUE;
+}
+
+/* Those of concatenated channels come from the pieces, which a dense block joins again in every layer. */
+static tg_value channel_moments(tg_graph *graph, tg_value x, int64_t samples, bool is_piece) {
+    const tg_node *concat = tg_graph_made_by(graph, x, &tg_op_concat);
+    if (!concat ||
+        ((const tg_concat_attributes *)concat->attributes)->axis != tg_graph_shape(graph, x)->rank - 1) {
+        const tg_value known = is_piece ? known_moments(graph, x, samples) : TG_NO_VALUE;
+        return known != TG_NO_VALUE ? known : TG_APPLY(graph, &moments_op, &samples, x);
+    }
+    tg_value pieces[TG_MAX_INPUTS];
+    for (int i = 0; i < concat->input_count; i++)
+        pieces[i] = channel_moments(graph, concat->inputs[i], samples, true);
+    return tg_concat(graph, pieces, concat->input_count, -1);
+}
+
 tg_value tg_moments(tg_graph *graph, tg_value x, int64_t samples, int64_t group_width) {
-    tg_value moments = TG_APPLY(graph, &moments_op, &samples, x);
+    tg_value moments = channel_moments(graph, x, samples, false);
     tg_channel_norm_arguments arguments = {.group_width = group_width};
     return group_width > 1 ? TG_APPLY(graph, &pool_moments_op, &arguments, moments) : moments;
 }
