@@ -30,6 +30,7 @@ typedef struct value_use {
     bool is_needed_in_i;
     tg_value copy;
     bool has_block_reader; /* one that is not pointwise, and so needs it stored */
+    int32_t reads, sums;   /* its readers, and those of them that sum its rows */
     bool is_inlined;
     int32_t inlined_at;
     bool is_inlined_in_i;
@@ -79,6 +80,8 @@ static void survey(rematerializer *self) {
             value_use *use = &self->uses[stored];
             if (node->op->updates >> i & 1U) use->changed_at = (int32_t)tg_min(use->changed_at, n);
             use->has_block_reader |= !node->op->is_pointwise && !node->op->is_alias;
+            use->reads += !node->op->is_alias;
+            use->sums += node->op->sums_rows;
             if (use->is_stashed || !is_backward(node) || !is_activation(info)) continue;
             use->is_stashed = true;
             self->excess_bytes[info->stage] += tg_stored_bytes(self->compiler, stored);
@@ -127,9 +130,12 @@ static bool add_work(const rematerializer *self, const tg_node *node, estimate *
         if (node->inputs[i] != TG_NO_VALUE &&
             self->uses[tg_graph_storage(self->graph, node->inputs[i])].changed_at < cost->needed_at)
             return false;
-    tg_work own = tg_node_work(self->compiler, node);
-    if (own.flops > 0) return false;
-    cost->work.operations += own.operations;
+    /* A depthwise convolution is priced in operations. Making it again would use up the depth of a chain, and
+     * so leave stashed the cheaper norm and activation after it. */
+    tg_tiling tiling;
+    tg_tiling_describe(self->graph, node, self->compiler->target, &tiling);
+    if (tiling.flops_per_point > 0) return false;
+    cost->work.operations += tg_node_work(self->compiler, node).operations;
     return true;
 }
 
@@ -195,6 +201,15 @@ static void note_needs(rematerializer *self, const tg_node *node, int32_t place,
     }
 }
 
+/* A pointwise result that is only summed is better fused with a value that is made again than with a product,
+ * whose blocks may not be ones that can take the sum. */
+static bool follows_producer(const rematerializer *self, const tg_node *node) {
+    if (!node->op->is_pointwise || node->output_count != 1)
+        return node->op->is_pointwise || node->op->sums_rows;
+    const value_use *use = &self->uses[node->outputs[0]];
+    return use->reads != 1 || use->sums != 1;
+}
+
 /* A node that may be fused needs its inputs before its producer runs, or they would part the two. */
 static void note_readers(rematerializer *self) {
     const tg_graph *graph = self->graph;
@@ -202,7 +217,7 @@ static void note_readers(rematerializer *self) {
         const tg_node *node = graph->nodes.items[n];
         if (!is_backward(node)) continue;
         int32_t place = TG_NONE;
-        for (int i = 0; (node->op->is_pointwise || node->op->sums_rows) && i < node->input_count; i++) {
+        for (int i = 0; follows_producer(self, node) && i < node->input_count; i++) {
             tg_value stored = tg_graph_storage(graph, node->inputs[i]);
             const tg_node *producer = tg_graph_info(graph, stored)->producer;
             if (producer && producer->phase == node->phase && producer->op->tile)
@@ -231,6 +246,23 @@ static tg_status add_repeat(rematerializer *self, const tg_node *node, int32_t p
     return before[place] ? TG_OK : TG_NO_MEMORY;
 }
 
+/* The place at which I makes an input of a pointwise node again. Repeated there too, the node shares that
+ * pass. */
+static int32_t place_of_repeated_input(const rematerializer *self, const tg_node *node) {
+    if (!node->op->is_pointwise) return INT32_MAX;
+    const int64_t count = tg_shape_count(tg_graph_shape(self->graph, node->outputs[0]));
+    int32_t place = TG_NONE;
+    for (int i = 0; i < node->input_count; i++) {
+        if (node->inputs[i] == TG_NO_VALUE) continue;
+        const value_use *use = &self->uses[tg_graph_storage(self->graph, node->inputs[i])];
+        if (use->depth == 0 || tg_shape_count(tg_graph_shape(self->graph, node->inputs[i])) != count)
+            continue;
+        if (!use->is_needed_in_i) return INT32_MAX;
+        place = (int32_t)tg_max(place, use->needed_at);
+    }
+    return place == TG_NONE ? INT32_MAX : place;
+}
+
 /* Lists before each node those that are repeated there, in their own order. */
 static tg_status list_repeats(rematerializer *self, repeat **before) {
     for (int32_t n = self->graph->nodes.count - 1; n >= 0; n--) {
@@ -244,7 +276,10 @@ static tg_status list_repeats(rematerializer *self, repeat **before) {
             if (use->is_inlined)
                 TG_TRY(add_repeat(self, node, use->inlined_at, use->is_inlined_in_i, true, before));
         }
-        if (place < INT32_MAX) TG_TRY(add_repeat(self, node, place, is_in_i, false, before));
+        if (place == INT32_MAX) continue;
+        const int32_t shared = place_of_repeated_input(self, node);
+        TG_TRY(add_repeat(self, node, (int32_t)tg_min(place, shared), is_in_i || shared < INT32_MAX, false,
+                          before));
     }
     return TG_OK;
 }
