@@ -65,6 +65,7 @@ static const struct {
     {"loops", tg_pass_loops, print_graph, FOR_MODEL},
     {"narrow", tg_pass_narrow, print_graph, FOR_MODEL},
     {"pairs", tg_pass_pairs, print_graph, FOR_MODEL},
+    {"pointwise_norms", tg_pass_pointwise_norms, print_graph, FOR_MODEL},
     {"norm", tg_pass_norm, print_graph, FOR_MODEL},
     {"fusion", tg_pass_fusion, tg_clusters_print, ALWAYS},
     {"tensors", tg_pass_tensors, print_program, ALWAYS},

@@ -2,6 +2,7 @@
 
 #include "base/number.h"
 #include "compiler/chain.h"
+#include "compiler/fused_maps.h"
 #include "kernels/matmul.h"
 #include "kernels/pointwise.h"
 #include "kernels/rounding.h"
@@ -167,10 +168,12 @@ static tg_status add_call(writer *self, const tg_tiling *tiling, bool is_serial)
     if (tiling->argument_bytes == 0) call.arguments = NULL;
     tg_dtype reals = type_of_reals(compiler, tiling);
     const int32_t first_new = fused_kernel->operand_count;
+    uint32_t written = 0;
     for (int i = 0; i < tiling->operand_count; i++) {
         const tg_tiled *tiled = &tiling->operands[i];
         call.operands[i] = TG_NONE;
         if (tiled->value == TG_NO_VALUE) continue;
+        written |= (uint32_t)(tiled->access == TG_ACCESS_WRITE) << i;
         tg_value value = tg_graph_storage(compiler->graph, tiled->value);
         tg_dtype type = tg_graph_type(compiler->graph, value);
         if (type == TG_F32 || (tg_dtype_is_half(type) && !tiling->takes_half)) type = reals;
@@ -185,7 +188,8 @@ static tg_status add_call(writer *self, const tg_tiling *tiling, bool is_serial)
     const tg_node *node = tiling->node;
     const bool is_row_wise = node && (node->op->is_pointwise || node->op->is_row_wise);
     fused_kernel->row_wise[fused_kernel->call_count] =
-        (tg_row_wise_call){is_row_wise ? node : NULL, tiling->keeps_zeros};
+        (tg_row_wise_call){is_row_wise ? node : NULL,    tiling->kernel,      tiling->argument_bytes,
+                           tiling->operations_per_point, tiling->keeps_zeros, written};
     fused_kernel->calls[fused_kernel->call_count++] = call;
     note_overwrites(fused_kernel, first_new, tiling->works_in_place);
     if (is_serial) repeat_over_slices(self, tiling);
@@ -310,6 +314,7 @@ tg_status tg_fused_kernel_write(const tg_compiler *compiler, const tg_tiling *an
         fused_kernel->chain_operations += tiling.operations_per_point;
         TG_TRY(add_call(&self, &tiling, false));
     }
+    TG_TRY(tg_fuse_maps(compiler, heap, fused_kernel));
     announce_upcoming(fused_kernel);
     return TG_OK;
 }

@@ -9,7 +9,10 @@ enum { TG_MAX_CALLS = TG_MAX_FUSED + TG_MAX_OPERANDS };
 
 typedef struct tg_row_wise_call {
     const tg_node *node; /* NULL unless it is pointwise or row-wise */
-    uint32_t keeps_zeros;
+    const tg_kernel *kernel;
+    size_t argument_bytes;
+    double operations;             /* for each element */
+    uint32_t keeps_zeros, written; /* by the call's operands */
 } tg_row_wise_call;
 
 typedef struct tg_fused_kernel {

@@ -75,13 +75,12 @@ static tg_status skip_in_call(const tg_compiler *compiler, tg_fused_kernel *fuse
         tg_shape_count(shape) < FEWEST_ELEMENTS)
         return TG_OK;
 
-    tg_live_rows_arguments arguments = {call->function, call->arguments, call->operand_count, .guide = 0};
-    for (int32_t i = 0; i < call->operand_count; i++) {
-        if (call->operands[i] == TG_NONE) continue;
-        arguments.follows[i] = shared_dimensions(&fused_kernel->operands[call->operands[i]].cover, result);
-        if (tg_graph_info(compiler->graph, fused_kernel->values[call->operands[i]])->producer == node)
-            arguments.written |= 1U << i;
-    }
+    tg_live_rows_arguments arguments = {call->function, call->arguments, call->operand_count,
+                                        .written = about->written};
+    for (int32_t i = 0; i < call->operand_count; i++)
+        if (call->operands[i] != TG_NONE)
+            arguments.follows[i] =
+                shared_dimensions(&fused_kernel->operands[call->operands[i]].cover, result);
     const bool is_guided =
         node->phase == TG_PHASE_FORWARD
             ? guide_by_mask(compiler, fused_kernel, node, shape, call, &arguments)

@@ -108,6 +108,8 @@ tg_status tg_pass_loops(tg_compiler *compiler);
 tg_status tg_pass_narrow(tg_compiler *compiler);
 /* Outside training, has large f32 products pair their terms, where the target gains. */
 tg_status tg_pass_pairs(tg_compiler *compiler);
+/* Makes a batch or group norm pointwise where it can then share a pass with its activation. */
+tg_status tg_pass_pointwise_norms(tg_compiler *compiler);
 /* Appends the sum of the gradients' squares, for a step that only reports their norm. */
 tg_status tg_pass_norm(tg_compiler *compiler);
 /* Groups the nodes into clusters. */

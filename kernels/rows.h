@@ -12,7 +12,7 @@
 
 #include "tegula/vertex.h"
 
-enum { TG_ROWS_MOST_VIEWS = 5 };
+enum { TG_ROWS_MOST_VIEWS = 10 };
 
 typedef enum tg_rows_form {
     /* A row is the last dimension. How rows are stacked depends on strides, but their order does not. */

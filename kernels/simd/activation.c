@@ -1,7 +1,7 @@
 /* Activation functions. In a gradient, x is the incoming gradient and y the saved value. */
 #include "kernels/unary.h"
 
-#include "kernels/simd/map.h"
+#include "kernels/simd/fused_map.h"
 
 TG_INLINE vec gelu(vec x) {
     vec density;
@@ -62,26 +62,28 @@ TG_INLINE vmask is_fraction(vec x) {
 }
 
 /* clang-format off */
-TG_MAP(tanh, 1, vec_tanh(x))
-TG_MAP(tanh_gradient, 2, x * vec_fnma(y, y, vec_one()))
-TG_MAP(sigmoid, 1, vec_sigmoid(x))
-TG_MAP(sigmoid_gradient, 2, x * (1.0F - y) * y)
-TG_MAP(gelu, 1, gelu(x))
-TG_MAP(gelu_gradient, 2, x * gelu_slope(y))
-TG_MAP(gelu_tanh, 1, x * gelu_tanh_share(x))
-TG_MAP(gelu_tanh_gradient, 2, x * gelu_tanh_slope(y))
-TG_MAP(silu, 1, x / vec_sigmoid_inverse(x))
-TG_MAP(silu_gradient, 2, x * silu_slope(y))
-TG_MAP(mish, 1, mish(x))
-TG_MAP(mish_gradient, 2, x * mish_slope(y))
-TG_MAP(softplus, 1, vec_softplus(x))
-TG_MAP(softplus_gradient, 2, x * vec_sigmoid(y))
-TG_MAP(hard_swish, 1, x * (vec_clamp(x + 3.0F, 0.0F, 6.0F) * (1.0F / 6)))
-TG_MAP(hard_swish_gradient, 2, hard_swish_gradient(x, y))
-TG_MAP_WITH_CONSTANTS(hard_sigmoid, 1, vec_clamp(vec_fma(alpha, x, beta), 0.0F, 1.0F))
-TG_MAP_WITH_CONSTANTS(hard_sigmoid_gradient, 2, vec_where(is_fraction(vec_fma(alpha, y, beta)), x * alpha))
-TG_MAP_WITH_CONSTANTS(leaky_relu, 1, vec_select(vec_above(x, 0.0F), x, x * alpha))
-TG_MAP_WITH_CONSTANTS(leaky_relu_gradient, 2, vec_select(vec_above(y, 0.0F), x, x * alpha))
-TG_MAP_WITH_CONSTANTS(elu, 1, vec_select(vec_above(x, 0.0F), x * beta, vec_expm1(x) * alpha))
-TG_MAP_WITH_CONSTANTS(elu_gradient, 2, x * vec_select(vec_above(y, 0.0F), beta, alpha * vec_exp(y)))
+TG_FUSIBLE_MAP(tanh, 1, vec_tanh(x))
+TG_FUSIBLE_MAP(tanh_gradient, 2, x * vec_fnma(y, y, vec_one()))
+TG_FUSIBLE_MAP(sigmoid, 1, vec_sigmoid(x))
+TG_FUSIBLE_MAP(sigmoid_gradient, 2, x * (1.0F - y) * y)
+TG_FUSIBLE_MAP(gelu, 1, gelu(x))
+TG_FUSIBLE_MAP(gelu_gradient, 2, x * gelu_slope(y))
+TG_FUSIBLE_MAP(gelu_tanh, 1, x * gelu_tanh_share(x))
+TG_FUSIBLE_MAP(gelu_tanh_gradient, 2, x * gelu_tanh_slope(y))
+TG_FUSIBLE_MAP(silu, 1, x / vec_sigmoid_inverse(x))
+TG_FUSIBLE_MAP(silu_gradient, 2, x * silu_slope(y))
+TG_FUSIBLE_MAP(mish, 1, mish(x))
+TG_FUSIBLE_MAP(mish_gradient, 2, x * mish_slope(y))
+TG_FUSIBLE_MAP(softplus, 1, vec_softplus(x))
+TG_FUSIBLE_MAP(softplus_gradient, 2, x * vec_sigmoid(y))
+TG_FUSIBLE_MAP(hard_swish, 1, x * (vec_clamp(x + 3.0F, 0.0F, 6.0F) * (1.0F / 6)))
+TG_FUSIBLE_MAP(hard_swish_gradient, 2, hard_swish_gradient(x, y))
+TG_FUSIBLE_MAP_WITH_CONSTANTS(hard_sigmoid, 1, vec_clamp(vec_fma(alpha, x, beta), 0.0F, 1.0F))
+TG_FUSIBLE_MAP_WITH_CONSTANTS(hard_sigmoid_gradient, 2,
+                              vec_where(is_fraction(vec_fma(alpha, y, beta)), x * alpha))
+TG_FUSIBLE_MAP_WITH_CONSTANTS(leaky_relu, 1, vec_select(vec_above(x, 0.0F), x, x * alpha))
+TG_FUSIBLE_MAP_WITH_CONSTANTS(leaky_relu_gradient, 2, vec_select(vec_above(y, 0.0F), x, x * alpha))
+TG_FUSIBLE_MAP_WITH_CONSTANTS(elu, 1, vec_select(vec_above(x, 0.0F), x * beta, vec_expm1(x) * alpha))
+TG_FUSIBLE_MAP_WITH_CONSTANTS(elu_gradient, 2,
+                              x * vec_select(vec_above(y, 0.0F), beta, alpha * vec_exp(y)))
 /* clang-format on */

@@ -5,7 +5,7 @@
 /* Short rows spend their time starting and ending. When every operand either runs on from row to row or
  * repeats one row, as a bias does, a run of rows is taken as one, against as many copies of the repeated row.
  */
-enum { RUN_ROWS = 16, SHORT_ROW = 48, WIDEST_ELEMENT = 4, FEWEST_ROWS = 4 * RUN_ROWS };
+enum { MOST_INPUTS = 4, RUN_ROWS = 16, SHORT_ROW = 48, WIDEST_ELEMENT = 4, FEWEST_ROWS = 4 * RUN_ROWS };
 
 static bool can_join_rows(const tg_rows *rows) {
     for (int v = 0; v < rows->view_count; v++) {
@@ -19,9 +19,9 @@ static bool can_join_rows(const tg_rows *rows) {
 
 static __attribute__((noinline)) void map_joined_rows(const tg_rows *rows, tg_pointwise_arguments constants,
                                                       map_stack_fn function) {
-    _Alignas(TG_CACHE_LINE) char copies[TG_ROWS_MOST_VIEWS - 1][RUN_ROWS * SHORT_ROW * WIDEST_ELEMENT];
-    tg_view stand_ins[TG_ROWS_MOST_VIEWS - 1];
-    const tg_view *views[TG_ROWS_MOST_VIEWS];
+    _Alignas(TG_CACHE_LINE) char copies[MOST_INPUTS][RUN_ROWS * SHORT_ROW * WIDEST_ELEMENT];
+    tg_view stand_ins[MOST_INPUTS];
+    const tg_view *views[MOST_INPUTS + 1];
     tg_rows runs = *rows;
     runs.views = views;
     for (int v = 0; v < rows->view_count; v++) {

@@ -2,7 +2,7 @@
  * else, which is exact for data that lies far from zero. */
 #include "kernels/matmul.h"
 #include "kernels/simd/channel_strips.h"
-#include "kernels/simd/map.h"
+#include "kernels/simd/fused_map.h"
 
 /* Some channels of one sample. */
 typedef struct channel_figures {
@@ -107,7 +107,7 @@ TG_KERNEL(norm_coefficients) {
     return NULL;
 }
 
-TG_MAP(apply_norm, 4, vec_fma(x - y, z, w))
+TG_FUSIBLE_MAP(apply_norm, 4, vec_fma(x - y, z, w))
 
 /* Backward */
 

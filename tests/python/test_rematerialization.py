@@ -147,3 +147,46 @@ def test_an_inlined_norm_has_the_same_bits_whatever_the_schedule(repeated):
         assert "apply_norm" in repeated()
         results.append(torch.cat([weight.flatten() for weight in model.parameters()]))
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize(
+    ("norm", "activation", "exchange"),
+    [
+        (nn.BatchNorm2d, nn.SiLU, "direct"),
+        (nn.BatchNorm2d, nn.Hardswish, "isolated"),
+        (lambda channels: nn.GroupNorm(6, channels), nn.GELU, "direct"),
+    ],
+)
+def test_squeeze_and_excite_is_made_again_in_one_pass(monkeypatch, capfd, norm, activation, exchange):
+    monkeypatch.setenv("TEGULA_PRINT", "fusion")
+    follow(*excited(norm, activation), on_tiles(1 << 20, exchange=exchange), steps=2, tolerance=1e-3)
+    clusters = capfd.readouterr().err
+    assert re.search(r": apply_norm \w+ multiply multiply$", clusters, re.M)
+    assert clusters.count(".mix.0: conv_forward") == 3
+
+
+class Dense(nn.Module):
+    """Each layer normalises the channels of all those before it."""
+
+    def __init__(self, norm):
+        super().__init__()
+        self.stem = nn.Conv2d(6, 6, 1)
+        self.layers = nn.ModuleList(
+            nn.Sequential(norm(width), nn.SiLU(), nn.Conv2d(width, 6, 3, padding=1))
+            for width in range(6, 48, 6)
+        )
+
+    def forward(self, x):
+        pieces = [self.stem(x)]
+        for layer in self.layers:
+            pieces.append(layer(torch.cat(pieces, 1)))
+        return pieces[-1].mean((2, 3))
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, lambda channels: nn.GroupNorm(2, channels)])
+def test_a_dense_block_takes_the_moments_of_each_piece_once(monkeypatch, capfd, norm):
+    monkeypatch.setenv("TEGULA_PRINT", "fusion")
+    torch.manual_seed(0)
+    batch = torch.randn(6, 6, 17, 17) + 3, torch.randint(6, (6,))
+    follow(WithLoss(Dense(norm)), batch, steps=2, tolerance=1e-3)
+    assert len(re.findall(r": moments$", capfd.readouterr().err, re.M)) == 7
