@@ -19,7 +19,7 @@
 enum { DEPTH_GRANULE = 16 };
 /* Costs for each element, as bench_operators times them. */
 enum { STORE_OPERATIONS = 2, COPY_OPERATIONS = 2, TRANSPOSE_OPERATIONS = 4, FEWEST_BUSY_ROWS = 3 };
-enum { PAIRED_ROW_OPERATIONS = 5, PAIRED_COLUMN_OPERATIONS = 2 };
+enum { PAIRED_ROW_OPERATIONS = 8, PAIRED_COLUMN_OPERATIONS = 3 };
 
 /* The optional inputs that follow A and B. */
 enum { LIVE_ROWS = 2, NARROW_A, NARROW_B, MOST_INPUTS };

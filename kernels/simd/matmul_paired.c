@@ -89,8 +89,7 @@ TG_INLINE vec load_terms(const run_form *form, const float *row, int64_t v) {
     return _mm512_maskz_loadu_ps(form->masks[v], row + form->starts[v]);
 }
 
-/* Scales the live rows from number `begin` on, as many as make a group. They share their sums across lanes.
- */
+/* Scales a group of live rows from number `begin` on. One sum across lanes serves them all. */
 TG_INLINE void scale_group(strip *self, const run_form *form, const float *first, int64_t begin) {
     const int64_t stride = self->p.a.stride, count = tg_min(GROUP_ROWS, self->live.count - begin);
     const int32_t *rows = self->live.rows + begin;
