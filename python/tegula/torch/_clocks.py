@@ -66,7 +66,8 @@ def leads_to_clock(value: Any, names: Iterable[str], clockless: set[Any]) -> boo
         if is_clock(value, names):
             return True
         if type(value) is types.FunctionType:
-            key, scope = value, value.__globals__
+            key: Any = value
+            scope = value.__globals__
         elif type(value) is types.ModuleType:
             key, scope = (value, names), vars(value)
         else:
