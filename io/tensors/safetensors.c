@@ -8,11 +8,8 @@
 #include <string.h>
 
 #include "base/file.h"
-#include "base/hash.h"
-#include "base/hash_index.h"
 #include "base/shape.h"
 #include "base/size.h"
-#include "io/tensors/json_cursor.h"
 
 #define METADATA_KEY "__metadata__"
 
@@ -25,106 +22,112 @@ static const char *const type_names[TG_DTYPE_COUNT] = {
     [TG_U16] = "U16", [TG_U32] = "U32",   [TG_U64] = "U64",
 };
 
-/* A member of the header. Its type is TG_DTYPE_COUNT if it is the metadata, or a tensor that is left out. */
-typedef struct member {
+typedef struct tensor {
     tg_array array;
-    int64_t offsets[2];
-} member;
+    int64_t begin, end;
+} tensor;
 
+static tg_status parse_shape(const json_t *sizes, tg_shape *out_shape) {
+    if (!json_is_array(sizes)) return tg_fail(TG_INVALID, "its shape is not a list");
+    out_shape->rank = (int32_t)json_array_size(sizes);
+    for (int d = 0; d < out_shape->rank && d < TG_MAX_RANK; d++) {
+        const json_t *size = json_array_get(sizes, (size_t)d);
+        if (!json_is_integer(size))
+            return tg_fail(TG_INVALID, "its shape holds something other than integers");
+        out_shape->size[d] = json_integer_value(size);
+    }
+    return tg_contents_check_shape(out_shape);
+}
+
+static tg_status parse_tensor(json_t *description, tensor *out_tensor) {
+    const char *type_name = NULL;
+    json_t *sizes = NULL;
+    json_int_t begin = 0;
+    json_int_t end = 0;
+    if (json_unpack(description, "{s:s, s:o, s:[II!]}", "dtype", &type_name, "shape", &sizes, "data_offsets",
+                    &begin, &end) != 0)
+        return tg_fail(TG_INVALID, "the header does not give its dtype, shape and data_offsets");
+    *out_tensor = (tensor){.begin = begin, .end = end};
+    tg_array *array = &out_tensor->array;
+    while (array->type < TG_DTYPE_COUNT && strcmp(type_names[array->type], type_name) != 0) array->type++;
+    if (array->type == TG_DTYPE_COUNT)
+        return tg_fail(begin >= 0 && begin <= end && end <= TG_MAX_ELEMENTS * WIDEST_ELEMENT ? TG_UNSUPPORTED
+                                                                                             : TG_INVALID,
+                       "its type %s is not read; save it as F32, F16 or BF16", type_name);
+    TG_TRY(parse_shape(sizes, &array->shape));
+    int64_t bytes = tg_shape_bytes(&array->shape, array->type);
+    if (begin >= 0 && begin <= TG_MAX_ELEMENTS * WIDEST_ELEMENT && end == begin + bytes) return TG_OK;
+    return tg_fail(TG_INVALID,
+                   "%s %s takes %" PRId64 " bytes, but its offsets are %lld and %lld; the file is corrupt",
+                   type_name, tg_shape_text(&array->shape).text, bytes, begin, end);
+}
+
+/* jansson reads the header's members one at a time. A tree of them all outgrows the caches, and leaves the
+ * allocator's free lists in pieces. */
 typedef struct header {
-    tg_contents *contents;
-    tg_heap texts;
-    tg_json_cursor cursor;
-    TG_LIST(member) members;
-    tg_hash_index by_name;
+    const char *rest, *end;
+    json_t *names; /* the set of those so far, which owns the tensors' names */
+    TG_LIST(tensor) tensors;
     int64_t data_bytes;
 } header;
 
 static void release_header(header *self) {
-    tg_heap_release(&self->texts);
-    tg_hash_index_release(&self->by_name);
-    tg_free(self->members.items);
+    json_decref(self->names);
+    tg_free(self->tensors.items);
 }
 
-/* A tensor's, while it is read. The counts start as -1. */
-typedef struct description {
-    tg_json_cursor *cursor;
-    member *tensor;
-    const char *type_name;
-    int32_t offset_count;
-} description;
-
-static tg_status read_field(void *context, const char *key) {
-    description *found = context;
-    tg_shape *shape = &found->tensor->array.shape;
-    const bool is_type = strcmp(key, "dtype") == 0;
-    const bool is_shape = strcmp(key, "shape") == 0;
-    const bool is_offsets = strcmp(key, "data_offsets") == 0;
-    if ((is_type && found->type_name) || (is_shape && shape->rank >= 0) ||
-        (is_offsets && found->offset_count >= 0))
-        return tg_fail(TG_INVALID, "it is given twice");
-    if (is_type) return tg_json_next_text(found->cursor, &found->type_name);
-    if (is_shape) return tg_json_next_integers(found->cursor, shape->size, TG_MAX_RANK, &shape->rank);
-    if (is_offsets)
-        return tg_json_next_integers(found->cursor, found->tensor->offsets, 2, &found->offset_count);
-    json_auto_t *unknown = NULL;
-    return tg_json_next_value(found->cursor, &unknown);
+static tg_status refuse_header(const char *why) {
+    return tg_fail(TG_INVALID, "its safetensors header is corrupt: %s", why);
 }
 
-static tg_status read_named_field(void *context, const char *key) {
-    return tg_explain(read_field(context, key), "its %s", key);
+static void skip_spaces(header *self) {
+    while (self->rest < self->end && *self->rest && strchr(" \t\n\r", *self->rest)) self->rest++;
 }
 
-static tg_status read_tensor(tg_json_cursor *cursor, member *tensor) {
-    tg_array *array = &tensor->array;
-    description found = {cursor, tensor, .offset_count = -1};
-    array->shape.rank = -1;
-    TG_TRY(tg_json_next_members(cursor, read_named_field, &found));
-    if (!found.type_name || array->shape.rank < 0 || found.offset_count != 2)
-        return tg_fail(TG_INVALID, "the header does not give its dtype, shape and data_offsets");
-    const int64_t begin = tensor->offsets[0], end = tensor->offsets[1];
-    array->type = 0;
-    while (array->type < TG_DTYPE_COUNT && strcmp(type_names[array->type], found.type_name) != 0)
-        array->type++;
-    if (array->type == TG_DTYPE_COUNT)
-        return tg_fail(begin >= 0 && begin <= end && end <= TG_MAX_ELEMENTS * WIDEST_ELEMENT ? TG_UNSUPPORTED
-                                                                                             : TG_INVALID,
-                       "its type %s is not read; save it as F32, F16 or BF16", found.type_name);
-    TG_TRY(tg_contents_check_shape(&array->shape));
-    int64_t bytes = tg_shape_bytes(&array->shape, array->type);
-    if (begin >= 0 && begin <= TG_MAX_ELEMENTS * WIDEST_ELEMENT && end == begin + bytes) return TG_OK;
-    return tg_fail(TG_INVALID, "%s %s takes %" PRId64 " bytes, but its offsets are %" PRId64 " and %" PRId64,
-                   found.type_name, tg_shape_text(&array->shape).text, bytes, begin, end);
+static bool accept_mark(header *self, char mark) {
+    skip_spaces(self);
+    bool is_there = self->rest < self->end && *self->rest == mark;
+    self->rest += is_there;
+    return is_there;
 }
 
-static tg_status add_member(header *self, const char *name) {
-    const uint64_t hash = tg_hash_text(name);
-    for (int32_t cursor = 0, at; (at = tg_hash_index_next(&self->by_name, hash, &cursor)) >= 0;)
-        if (strcmp(self->members.items[at].array.name, name) == 0)
-            return tg_fail(TG_INVALID, "it has the name '%s' twice", name);
-    TG_TRY(TG_PUSH(self->members, (member){.array = {name, TG_DTYPE_COUNT}}));
-    return tg_hash_index_add(&self->by_name, hash, self->members.count - 1);
+static tg_status read_value(header *self, json_t **out_value) {
+    json_error_t error;
+    *out_value = json_loadb(self->rest, (size_t)(self->end - self->rest),
+                            JSON_REJECT_DUPLICATES | JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK, &error);
+    if (!*out_value) return refuse_header(error.text);
+    self->rest += error.position;
+    return TG_OK;
 }
 
-static tg_status read_member(void *context, const char *name) {
-    header *self = context;
-    TG_TRY(add_member(self, name));
-    if (strcmp(name, METADATA_KEY) == 0) {
-        json_auto_t *metadata = NULL;
-        TG_TRY(tg_json_next_value(&self->cursor, &metadata));
-        return tg_contents_take_metadata(self->contents, metadata);
+static tg_status read_member(header *self, tg_contents *contents) {
+    json_auto_t *key = NULL;
+    json_auto_t *value = NULL;
+    TG_TRY(read_value(self, &key));
+    const char *name = json_string_value(key);
+    if (!name || !accept_mark(self, ':')) return refuse_header("a name and a colon are expected");
+    if (json_object_get(self->names, name))
+        return tg_explain(refuse_header("it has a duplicate name"), "tensor '%s'", name);
+    if (json_object_set_nocheck(self->names, name, key) != 0) return tg_fail_no_memory();
+    TG_TRY(read_value(self, &value));
+    if (strcmp(name, METADATA_KEY) == 0) return tg_contents_take_metadata(contents, value);
+    tensor found = {0};
+    tg_status status = tg_explain(parse_tensor(value, &found), "tensor '%s'", name);
+    self->data_bytes = tg_max(self->data_bytes, found.end);
+    if (status == TG_UNSUPPORTED) return tg_contents_leave_out(contents, name);
+    found.array.name = name;
+    return status == TG_OK ? TG_PUSH(self->tensors, found) : status;
+}
+
+static tg_status read_members(header *self, tg_contents *contents) {
+    if (!accept_mark(self, '{')) return refuse_header("'{' is expected");
+    if (!accept_mark(self, '}')) {
+        do TG_TRY(read_member(self, contents));
+        while (accept_mark(self, ','));
+        if (!accept_mark(self, '}')) return refuse_header("',' or '}' is expected");
     }
-    member *tensor = &self->members.items[self->members.count - 1];
-    tg_status status = tg_explain(read_tensor(&self->cursor, tensor), "tensor '%s'", name);
-    self->data_bytes = tg_max(self->data_bytes, tensor->offsets[1]);
-    return status == TG_UNSUPPORTED ? tg_contents_leave_out(self->contents, name) : status;
-}
-
-static tg_status read_members(header *self) {
-    tg_status status = tg_json_next_members(&self->cursor, read_member, self);
-    if (status == TG_OK && !tg_json_is_at_end(&self->cursor))
-        status = tg_fail(TG_INVALID, "it goes on after its '}'");
-    return status == TG_INVALID ? tg_explain(status, "its safetensors header is corrupt") : status;
+    skip_spaces(self);
+    return self->rest == self->end ? TG_OK : refuse_header("it goes on after its '}'");
 }
 
 bool tg_safetensors_matches(const tg_source *source) {
@@ -140,14 +143,13 @@ tg_status tg_safetensors_read(tg_source *source, tg_contents *contents) {
     const uint8_t *text = NULL;
     TG_TRY(tg_source_take(source, contents, length, &text));
     TG_SCOPED(release_header)
-    header found = {contents, .cursor = {(const char *)text, (const char *)text + length, &found.texts}};
-    TG_TRY(read_members(&found));
+    header found = {(const char *)text, (const char *)text + length, .names = json_object()};
+    TG_TRY(read_members(&found, contents));
     /* A stream must be told how many bytes to take before any tensor has an address. */
     const uint8_t *data = NULL;
     TG_TRY(tg_source_take(source, contents, found.data_bytes, &data));
-    for (member *each = found.members.items; each != TG_END(found.members); each++) {
-        if (each->array.type == TG_DTYPE_COUNT) continue;
-        each->array.data = (void *)(data + each->offsets[0]);
+    for (tensor *each = found.tensors.items; each != TG_END(found.tensors); each++) {
+        each->array.data = (void *)(data + each->begin);
         TG_TRY(tg_contents_add(contents, &each->array));
     }
     return tg_source_expect_end(source);

@@ -213,7 +213,14 @@ TEST(absurd_and_foreign_files_are_refused_with_the_cause) {
     assert_refused(raw(BYTES(IDX_U8 "\7")), "goes on past");
     assert_refused(safetensors(TENSOR("I16", "[2,3]", "[0,10]"), BYTES(LITTLE_I16)), "takes 12 bytes");
     assert_refused(safetensors(TENSOR("I16", "[2,3]", "[-12,0]"), BYTES(LITTLE_I16)), "offsets");
-    assert_refused(safetensors("{\"x\":1}", "", 0), "tensor 'x'");
+    const char *const tensors[] = {"{\"x\":1}",
+                                   TENSOR("U8", "[0.0]", "[0,0]"),
+                                   TENSOR("U8", "[0,1,1,1,1,1,1,1,1]", "[0,0]"),
+                                   TENSOR("U8", "0", "[0,0]"),
+                                   TENSOR("U8", "[0]", "[0]"),
+                                   TENSOR("U8", "[0]", "[0,0,0]")};
+    for (size_t i = 0; i < sizeof tensors / sizeof *tensors; i++)
+        assert_refused(safetensors(tensors[i], "", 0), "tensor 'x'");
     const char *const headers[] = {"{",
                                    "{1:{}}",
                                    "{" NOTHING " ",
@@ -225,13 +232,8 @@ TEST(absurd_and_foreign_files_are_refused_with_the_cause) {
                                    TENSOR("U8\t", "[0]", "[0,0]"),
                                    TENSOR("U8\xff", "[0]", "[0,0]"),
                                    TENSOR("U8", "[00]", "[0,0]"),
-                                   TENSOR("U8", "[0.0]", "[0,0]"),
                                    TENSOR("U8", "[0,]", "[0,0]"),
                                    TENSOR("U8", "[0,99999999999999999999]", "[0,0]"),
-                                   TENSOR("U8", "[0,1,1,1,1,1,1,1,1]", "[0,0]"),
-                                   TENSOR("U8", "0", "[0,0]"),
-                                   TENSOR("U8", "[0]", "[0]"),
-                                   TENSOR("U8", "[0]", "[0,0,0]"),
                                    TENSOR("U8", "[0],\"shape\":[0]", "[0,0]")};
     for (size_t i = 0; i < sizeof headers / sizeof *headers; i++)
         assert_refused(safetensors(headers[i], "", 0), "header is corrupt");
