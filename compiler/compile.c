@@ -128,6 +128,7 @@ static tg_status start(const tg_request *request, tg_compilation *out) {
     else
         TG_TRY(tg_target_resolve(options->machine, &target));
     tg_graph_init(&out->graph, options->replicas);
+    out->graph.rounds_activations = options->precision != TG_F32;
     tg_program_init(&out->program, &target, options->devices, options->replicas);
     out->program.group_size = out->graph.group_size = options->tensor_parallel;
     out->mode = options->mode;

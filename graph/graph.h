@@ -99,7 +99,8 @@ typedef struct tg_graph {
     tg_node_list nodes;
     TG_LIST(tg_graph_result) results;
     int32_t replica_count;
-    int32_t group_size; /* the members of a tensor-parallel group; at first 1 */
+    int32_t group_size;      /* the members of a tensor-parallel group; at first 1 */
+    bool rounds_activations; /* some f32 values will be stored in half precision, and others not */
     tg_value random_state;
     int32_t random_streams;
     double folded_bytes, folded_operations; /* so far */

@@ -135,10 +135,11 @@ static tg_value known_moments(const tg_graph *graph, tg_value x, int64_t samples
     return TG_NO_VALUE;
 }
 
-/* Those of concatenated channels come from the pieces, which a dense block joins again in every layer. */
+/* Those of concatenated channels come from the pieces, which a dense block joins again in every layer. Not if
+ * joining may round a piece: the norm would magnify the rounding of a channel that hardly varies. */
 static tg_value channel_moments(tg_graph *graph, tg_value x, int64_t samples, bool is_piece) {
     const tg_node *concat = tg_graph_made_by(graph, x, &tg_op_concat);
-    if (!concat ||
+    if (!concat || graph->rounds_activations ||
         ((const tg_concat_attributes *)concat->attributes)->axis != tg_graph_shape(graph, x)->rank - 1) {
         const tg_value known = is_piece ? known_moments(graph, x, samples) : TG_NO_VALUE;
         return known != TG_NO_VALUE ? known : TG_APPLY(graph, &moments_op, &samples, x);

@@ -1,11 +1,12 @@
 """Where stashes are large for the device, cheap values are made again in the backward pass."""
 
+import copy
 import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from following_torch import WithLoss, follow, sgd
+from following_torch import WithLoss, assert_close, follow, sgd
 from torch import nn
 
 import tegula.torch as poptorch
@@ -190,3 +191,23 @@ def test_a_dense_block_takes_the_moments_of_each_piece_once(monkeypatch, capfd, 
     batch = torch.randn(6, 6, 17, 17) + 3, torch.randint(6, (6,))
     follow(WithLoss(Dense(norm)), batch, steps=2, tolerance=1e-3)
     assert len(re.findall(r": moments$", capfd.readouterr().err, re.M)) == 7
+
+
+class Tabular(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm = nn.Linear(4, 8), nn.BatchNorm1d(12)
+
+    def forward(self, columns, other):
+        y = self.norm(torch.cat([self.embed(other), columns], 1))
+        return y, y.square().mean()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "f16"])
+def test_the_moments_of_a_concatenation_are_those_of_its_rounded_values(precision):
+    torch.manual_seed(0)
+    model, columns, other = Tabular(), torch.randn(64, 4), torch.randn(64, 4)
+    columns[:, 0] = 2019.3
+    expected = copy.deepcopy(model).double()(columns.double(), other.double())[0]
+    trainer = poptorch.trainingModel(model, poptorch.Options().setPrecision(precision), sgd(model))
+    assert_close(trainer(columns, other)[0], expected, 2e-2)
