@@ -454,10 +454,12 @@ static tg_status start(tg_writing *self, const tg_write_request *request, tg_ran
     if (takes_snapshot) return take_snapshot(self);
     /* The cache is not the process's memory, and the system slows a writer down before it runs out. */
     self->bulk.uses_cache = *goes_on;
-    /* Those that have written their part go on serving the others in this vote. */
-    do_own_part(self, put_own_tensors);
-    TG_TRY(agree(ranks, TG_OK, goes_on));
-    return *goes_on ? TG_OK : agree(ranks, conclude(self), goes_on);
+    /* A failure is told in a vote while there is one, since a rank that cannot write may be unable to leave a
+     * receipt too. Those that have written their part go on serving the others in the first. */
+    TG_TRY(agree(ranks, self->bulk.descriptor < 0 ? TG_OK : put_own_tensors(self), goes_on));
+    if (*goes_on) return TG_OK;
+    TG_TRY(agree(ranks, self->leads ? TG_OK : conclude(self), goes_on));
+    return agree(ranks, self->leads ? conclude(self) : TG_OK, goes_on);
 }
 
 static void forget_file(tg_writing *self) {

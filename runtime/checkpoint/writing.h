@@ -3,9 +3,9 @@
  * The first saver leads: it makes the temporary file and its header. The tensors are assigned to the savers
  * that can open that file, and each gathers its own and writes them at their places. It then syncs them, and
  * leaves a receipt behind the file's end. Once the leader has read every receipt it completes the checksum,
- * and gives the file its name. No message passes after the gathering, so the rest may run on threads beside
- * the training: in one process from a snapshot, and over ranks, which have no room for one, from the system's
- * page cache. */
+ * and gives the file its name. No message need pass after the gathering, so the rest may run on threads
+ * beside the training: in one process from a snapshot, and over ranks, which have no room for one, from the
+ * system's page cache. */
 #ifndef TG_RUNTIME_CHECKPOINT_WRITING_H
 #define TG_RUNTIME_CHECKPOINT_WRITING_H
 

@@ -75,6 +75,15 @@ await_file timed
 kill -TERM "$(<pid.0)"
 ends 75
 
+# A rank that can write neither its tensors nor its receipt is not waited for until the timeout.
+start -n 2 "${noting_pid[@]}" "$tegula" train tiny --data synthetic --replicas 2 --steps 1e15 --checkpoint limited --checkpoint-every 100 --timeout 0
+await_file limited
+prlimit --pid "$(<pid.1)" --fsize=0
+ends 1
+holds err "File too large"
+exits 0 train tiny --data synthetic --checkpoint limited --resume --steps 1
+holds err "resuming from limited"
+
 endless=("$tegula" train "$small_gpt" --data synthetic --devices 4 --accumulate 4 --micro-batch 1 --checkpoint run)
 # lose_rank SIGNAL
 lose_rank() {
