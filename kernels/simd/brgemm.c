@@ -41,10 +41,20 @@
 #define FAMILIES(X)        X(REMAINDER,  4, 1, ANY_STRIDES, PARTIAL_B)
 #define LISTED_FAMILIES(X) X(ONE_LISTED, 4, 1, ANY_STRIDES, PARTIAL_B)
 #elif defined(TG_BUILD_AVX512) || defined(TG_BUILD_NEON)
+/* Blocks of one vector are bound by loads. So where masks are cheap, the last columns join a wider block. */
+#ifdef TG_BUILD_AVX512
+#define MASKED_FAMILIES(X)                               \
+    X(THREE_MASKED,   8,  3, ANY_STRIDES,     PARTIAL_B) \
+    X(TWO_MASKED_BY_COLUMNS, 12, 2, UNIT_ROW_STRIDE, PARTIAL_B) \
+    X(TWO_MASKED,     8,  2, ANY_STRIDES,     PARTIAL_B)
+#else
+#define MASKED_FAMILIES(X)
+#endif
 #define FAMILIES(X)                                      \
     X(DENSE_ROWS,     6,  4, UNIT_K_STRIDE,   DENSE_B)   \
     X(FOUR_BY_COLUMNS, 6, 4, UNIT_ROW_STRIDE, ANY_B)     \
     X(FOUR_VECTORS,   6,  4, ANY_STRIDES,     ANY_B)     \
+    MASKED_FAMILIES(X)                                   \
     X(THREE_VECTORS,  8,  3, ANY_STRIDES,     ANY_B)     \
     X(TWO_BY_COLUMNS, 12, 2, UNIT_ROW_STRIDE, ANY_B)     \
     X(TWO_VECTORS,    8,  2, ANY_STRIDES,     ANY_B)     \
@@ -121,7 +131,8 @@ TG_INLINE const block_family *choose_family(const block_family *families, int co
         if (form->layout == UNIT_K_STRIDE && gemm->a_k_stride != 1) continue;
         if (form->layout == UNIT_ROW_STRIDE && gemm->a_row_stride != 1) continue;
         if (form->b == DENSE_B && gemm->b_stride != (int64_t)form->vectors * VEC_LANES) continue;
-        if (form->vectors <= widest) return &families[i];
+        const bool ends_in_last_vector = form->vectors == vectors + 1 && columns % VEC_LANES != 0;
+        if (form->b == PARTIAL_B ? ends_in_last_vector : form->vectors <= widest) return &families[i];
     }
     return &families[count - 1];
 }
@@ -241,6 +252,8 @@ void RUN(const tg_brgemm *gemm) {
             place.streamed_rows = 0;
             if (has_streams) aim_streams(gemm, &place, lead, height);
             family->by_height[height - 1](gemm, &place);
+            /* A shallow or tall block has fewer stretches than rows. */
+            while (place.streamed_rows > 0) start_stretch(&place, 0);
             place.row += height;
         }
         place.column += (int64_t)family->tallest.vectors * VEC_LANES;

@@ -16,7 +16,7 @@ enum {
 /* Which of A's strides is known to be 1, so that the other can be the only one held in registers. */
 typedef enum a_layout { ANY_STRIDES, UNIT_K_STRIDE, UNIT_ROW_STRIDE } a_layout;
 
-/* A partial B is one vector, which may reach past the last column. A dense one has rows as long as the
+/* The last vector of a partial B may reach past the last column. A dense one has rows as long as the
  * block's, so that its steps are displacements: AVX2's block has few enough multiply-adds for its loads that
  * every other instruction counts, the more so beside another hardware thread. */
 typedef enum b_layout { ANY_B, PARTIAL_B, DENSE_B } b_layout;
@@ -71,8 +71,13 @@ TG_INLINE int prefetches_per_group(int vectors) {
     return vectors > 2 ? 2 : 1;
 }
 
+TG_INLINE bool is_partial(block_form form, int64_t v) {
+    return form.b == PARTIAL_B && v == form.vectors - 1;
+}
+
 TG_INLINE vec load_part(block_form form, const float *from, int64_t v, int lanes) {
-    return form.b == PARTIAL_B ? vec_load_partial(from, lanes) : vec_load(from + v * VEC_LANES);
+    from += v * VEC_LANES;
+    return is_partial(form, v) ? vec_load_partial(from, lanes) : vec_load(from);
 }
 
 /* Adds the outer product of one column of A, at `offset` from each of `rows`, and one row of B. */
@@ -256,9 +261,8 @@ TG_INLINE void apply_epilogue(block_form form, block_sums sums, const tg_epilogu
 }
 
 TG_INLINE void compute_block(block_form form, const tg_brgemm *gemm, block_place *place) {
-    const int lanes = form.b == PARTIAL_B && gemm->n - place->column < VEC_LANES
-                          ? (int)(gemm->n - place->column)
-                          : VEC_LANES;
+    const int64_t left = gemm->n - place->column - (int64_t)(form.vectors - 1) * VEC_LANES;
+    const int lanes = form.b == PARTIAL_B && left < VEC_LANES ? (int)left : VEC_LANES;
     block_sums sums;
     FOR_EACH_ROW(form) {
         FOR_EACH_VECTOR(form) sums[r][v] = vec_zero();
@@ -282,10 +286,11 @@ TG_INLINE void compute_block(block_form form, const tg_brgemm *gemm, block_place
     float *to = gemm->c + place->row * stride + place->column;
     FOR_EACH_ROW(form) {
         if (form.is_listed) to = gemm->c + place->listed[place->row + r] * stride + place->column;
-        if (form.b == PARTIAL_B) {
-            vec_store_partial(to, sums[r][0], lanes);
-        } else {
-            FOR_EACH_VECTOR(form) vec_store(to + v * VEC_LANES, sums[r][v]);
+        FOR_EACH_VECTOR(form) {
+            if (is_partial(form, v))
+                vec_store_partial(to + v * VEC_LANES, sums[r][v], lanes);
+            else
+                vec_store(to + v * VEC_LANES, sums[r][v]);
         }
         to += stride;
         OPAQUE(to);

@@ -91,7 +91,7 @@ static void check_product(tg_random *random, const float *pool, int64_t m, int64
 }
 
 TEST(every_register_block_gives_the_bits_of_one_ascending_chain) {
-    static const int64_t widths[] = {0, 1, 7, 8, 16, 29, 32, 48, 64, 83};
+    static const int64_t widths[] = {0, 1, 7, 8, 16, 29, 32, 41, 48, 64, 83};
     tg_random random = {.key = 1};
     tg_view *pool = view_fill_uniform(view_new(NULL, TG_F32, TG_SHAPE(POOL)), &random, -1, 1);
     for (int64_t m = 0; m <= 35; m++)
