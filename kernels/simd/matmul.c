@@ -76,9 +76,17 @@ static int list_streams(const product *p, slab part, slab next, tg_stream stream
     return count;
 }
 
+/* Under a transposed A of few rows, a slab's product is too short to prefetch the next, whose copy would wait
+ * for memory with nothing else to do. Rows of B that are close together stay in cache without one. */
+TG_INLINE bool reads_b_in_place(const product *p) {
+    enum { MOST_ROWS = 48, FAR_STRIDE = 256 };
+    return p->arguments->transpose_a && !p->arguments->transpose_b && !p->terms && p->m <= MOST_ROWS &&
+           p->b.stride < FAR_STRIDE;
+}
+
 TG_INLINE void multiply_slab(const product *p, slab part, slab next) {
     const bool transpose_a = p->arguments->transpose_a;
-    const bool copies = tg_matmul_copies_b(p->arguments, p->m);
+    const bool copies = tg_matmul_copies_b(p->arguments, p->m) && !reads_b_in_place(p);
     const int64_t b_stride = copies ? tg_round_up(part.width, TG_MATMUL_SLAB_ALIGNMENT) : p->b.stride;
     float *copy_of_b = p->scratch;
     if (p->arguments->copy_a && p->k > 0) copy_of_b += tg_matmul_strip_floats(p->arguments, p->m, p->k);
