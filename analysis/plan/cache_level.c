@@ -41,6 +41,7 @@ typedef struct marks {
 
 static marks marks_of(const walker *self, int32_t tensor) {
     const tg_tensor *about = &self->program->tensors.items[tensor];
+    if (about->is_view) return marks_of(self, about->whole);
     double copies = (double)(self->program->replica_count * tg_max(about->slot_count, 1));
     if (!about->is_transient)
         return (marks){&self->tensor_marks[tensor], 1, copies * (double)tg_tensor_bytes(about)};

@@ -199,6 +199,20 @@ TEST(the_host_gathers_its_weights_beside_the_next_forward_pass) {
     tg_model_destroy(s.model);
 }
 
+/* Accumulated gradients are always live, so a shard of one is far larger than all the reused memory. */
+TEST(replicas_whose_weights_dwarf_their_activations_are_timed) {
+    subject s;
+    subject_open(&s, "mlp:layers=2,width=2048", NULL, 0);
+    s.plan_options.only_estimates = true;
+    s.options.micro_batch = 1;
+    s.options.accumulate = 2;
+    const double one = subject_summary(&s).step_seconds;
+    s.options.replicas = 2;
+    const double two = subject_summary(&s).step_seconds;
+    assert_true(two > one / 2 && two < 10 * one);
+    tg_model_destroy(s.model);
+}
+
 static bool is_cost(const char *key) {
     return strstr(key, "latency") || strstr(key, "cycles") || strcmp(key, "jitter") == 0 ||
            strcmp(key, "score_bytes") == 0;
@@ -278,6 +292,7 @@ int main(void) {
         cmocka_unit_test(loads_and_stores_go_on_beside_the_arithmetic),
         cmocka_unit_test(the_hosts_nodes_talk_through_its_network),
         cmocka_unit_test(the_host_gathers_its_weights_beside_the_next_forward_pass),
+        cmocka_unit_test(replicas_whose_weights_dwarf_their_activations_are_timed),
         cmocka_unit_test(a_better_figure_never_predicts_a_slower_step),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
