@@ -31,7 +31,8 @@ def flags():
         return subprocess.run([BUILD / "tegula", *command, "--help"], capture_output=True, text=True).stdout
 
     commands = re.findall(r"^  ([a-z]+) ", help_of(), re.M)
-    tools = text_of("bench/run", "bench/**/*.py", "scripts/*", "examples/*.*", "tests/census/*.py")
+    tools = text_of("bench/run", "bench/ranks/*", "bench/**/*.py", "scripts/*", "examples/*.*")
+    tools += text_of("tests/census/*.py")
     others = " --logdir --map-by --pty --cflags --libs --install --prefix"
     return set(re.findall(r"--[\w-]+", "".join(map(help_of, commands)) + help_of() + tools + others))
 
