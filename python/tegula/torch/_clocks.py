@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest.mock import patch
 
-from tegula.torch._lines import is_machinery, is_users
+from tegula.torch._lines import is_machinery, is_users, names_in
 
 _LATER = datetime.timedelta(days=400, hours=7, minutes=11, seconds=13)  # so that every field differs
 _TICKS = {  # in a second
@@ -52,11 +52,6 @@ def is_clock(value: Any, names: Iterable[str] | None = None) -> bool:
     return any(id(value) in known for known in (_TICKS, _CALENDARS, _RANDOM, map(id, _DATES)))
 
 
-def _all_names(code: types.CodeType) -> set[str]:
-    inner = (x for x in code.co_consts if type(x) is types.CodeType)
-    return set(code.co_names).union(*map(_all_names, inner))
-
-
 def leads_to_clock(value: Any, names: Iterable[str], clockless: set[Any]) -> bool:
     """Whether it is one, or a function or module that names one, perhaps through others. `clockless` keeps
     what earlier searches have ruled out."""
@@ -76,7 +71,7 @@ def leads_to_clock(value: Any, names: Iterable[str], clockless: set[Any]) -> boo
             continue
         seen.add(key)
         if key is value:
-            names = frozenset(_all_names(value.__code__))
+            names = names_in(value.__code__)
             waiting += [(x, names) for x in (vars(value).get("__wrapped__"), *map(sys.modules.get, names))]
         waiting += [(scope[name], names) for name in names if name in scope]
     clockless |= seen

@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Mapping
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import nn
@@ -30,6 +30,12 @@ def is_machinery(module: str) -> bool:
 def is_users(frame: FrameType) -> bool:
     """A package of models counts as the user's."""
     return not is_machinery(frame.f_globals.get("__name__") or "torch")
+
+
+@functools.lru_cache(4096)
+def names_in(code: CodeType) -> frozenset[str]:
+    """The globals, attributes and modules that it and its inner functions name."""
+    return frozenset(code.co_names).union(*(names_in(x) for x in code.co_consts if type(x) is CodeType))
 
 
 def locate(paths: Mapping[int, str]) -> tuple[str, str]:

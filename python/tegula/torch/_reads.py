@@ -27,7 +27,7 @@ from tegula.torch import _nests
 from tegula.torch._arguments import Call
 from tegula.torch._clocks import is_clock, leads_to_clock
 from tegula.torch._host import refresh
-from tegula.torch._lines import is_installed, is_machinery, is_users
+from tegula.torch._lines import is_installed, is_machinery, is_users, names_in
 from tegula.torch._nests import ABSENT, fields_of, items_of, set_field, set_items, spelt
 from tegula.torch._structure import hooks_of
 from tegula.torch._tensors import dense_parts, is_sparse, named_tensors
@@ -118,17 +118,17 @@ def _tensor_check(tensor: Tensor) -> Callable[[], bool]:
 
 
 @functools.lru_cache(4096)
-def _names_in(code: types.CodeType) -> tuple[dict[tuple[str, str], int], frozenset[str]]:
-    """The first line of each of its imports and uses of a global or a closure's variable, and its names."""
+def _uses_in(code: types.CodeType) -> dict[tuple[str, str], int]:
+    """The first line of each of its imports and uses of a global or a closure's variable."""
     uses: dict[tuple[str, str], int] = {}
-    names, starts, line = set(code.co_names), dict(dis.findlinestarts(code)), code.co_firstlineno
+    starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
     for instruction in dis.get_instructions(code):
         line = starts.get(instruction.offset) or line
         if instruction.opname.endswith(("_GLOBAL", "_DEREF", "IMPORT_NAME")):
             uses.setdefault((instruction.opname, instruction.argval), line)
-    for inner_uses, inner_names in map(_names_in, filter(inspect.iscode, code.co_consts)):
-        uses, names = inner_uses | uses, names | inner_names
-    return uses, frozenset(names)
+    for inner in filter(inspect.iscode, code.co_consts):
+        uses = _uses_in(inner) | uses
+    return uses
 
 
 class Reads:
@@ -396,7 +396,7 @@ class Reads:
                 self._add_entry(gc.get_referents(vars(holder))[0], name, f"{kind.__name__}.{name}", put)
             self._explore(value, f"{kind.__name__}.{name}")
             if inspect.isfunction(value) and not is_installed(value.__code__.co_filename):
-                used = _names_in(value.__code__)[1]
+                used = names_in(value.__code__)
                 self._explore_class(kind, used if used & {"type", "__class__"} else ())
 
     def _explore_function(self, function: Any) -> None:
@@ -405,7 +405,7 @@ class Reads:
         code, scope = function.__code__, function.__globals__
         if is_machinery(scope.get("__name__") or ""):
             return
-        (uses, names), is_own = _names_in(code), not is_installed(code.co_filename)
+        uses, names, is_own = _uses_in(code), names_in(code), not is_installed(code.co_filename)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for (instruction, name), line in uses.items():
             if instruction == "IMPORT_NAME":
